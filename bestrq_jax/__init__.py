@@ -1,0 +1,1 @@
+"""Pretrain a speech encoder with BEST-RQ, and put it to work."""

@@ -1,0 +1,1 @@
+"""Reading audio, and the features that models take."""

@@ -1,0 +1,1 @@
+"""Manifests, scanning, the batch plan and the loader."""

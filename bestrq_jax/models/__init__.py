@@ -1,0 +1,1 @@
+"""The networks. They take keyword arguments, never a config."""

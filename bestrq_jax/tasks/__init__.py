@@ -1,0 +1,1 @@
+"""What is trained: one file a task, behind the `Task` protocol."""

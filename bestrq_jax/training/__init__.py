@@ -1,0 +1,1 @@
+"""The training loop and the run directory. Nothing here knows a concrete task."""

@@ -1,0 +1,1 @@
+"""One flat file a task. Each has `get_config()` and `PRESETS`."""
