@@ -1,0 +1,235 @@
+"""A file's samples at its own rate, from libsndfile or FFmpeg."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import numpy as np
+import soundfile
+
+from bestrq_jax.audio.headers import is_truncated
+from bestrq_jax.errors import UserError
+
+_BLOCK_FRAMES = 2**19
+_UNKNOWN_LENGTH = 2**63 - 1
+# Tags in the middle of an MP3 stream, as in joined podcasts, look like a damaged frame each.
+_DAMAGED_MP3_FRAMES = 10
+
+
+class BadAudio(UserError):
+    """A file that cannot give the audio that was asked of it."""
+
+    def __init__(self, path: str | Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = Path(path)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+class Decoder(Protocol):
+    rate: int
+    channels: int
+    # Frames by which programs disagree about the length of such a file.
+    delay: int
+    # Whether the encoding can hold NaN.
+    is_float: bool
+
+    def count_frames(self) -> int:
+        """The length, having checked that the end can be read."""
+
+    def blocks(self, first: int, wanted: int | None) -> Iterator[np.ndarray]:
+        """Float32 (frames, channels) from frame `first` on, perhaps beyond `wanted` frames."""
+
+
+@contextmanager
+def open_decoder(path: Path) -> Iterator[Decoder]:
+    """libsndfile reads a file if it knows its length and it is not MP3; FFmpeg reads the rest.
+
+    libsndfile seeks inexactly in MP3, and stops half-way through one that has no length tag.
+    """
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise BadAudio(path, "is not a regular file")
+        if status.st_size == 0:
+            raise BadAudio(path, "is empty")
+        with path.open("rb") as file:
+            if is_truncated(file.fileno(), status.st_size):
+                raise BadAudio(path, "is truncated: it ends before its header says")
+            with _open_libsndfile(path) or _open_ffmpeg(path, file) as decoder:
+                yield decoder
+    except FileNotFoundError:
+        raise BadAudio(path, "does not exist") from None
+    except OSError as error:
+        raise BadAudio(path, f"cannot be read: {error.strerror}") from None
+    except soundfile.LibsndfileError as error:
+        raise BadAudio(path, f"is truncated or damaged ({error.error_string})") from None
+
+
+def pcm_to_float(samples: np.ndarray) -> np.ndarray:
+    """Scales integer PCM to [-1, 1). Unsigned PCM has its silence in the middle of its range."""
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    scaled = samples.astype(np.float32) / np.float32(2 ** (8 * samples.itemsize - 1))
+    return scaled - 1 if samples.dtype.kind == "u" else scaled
+
+
+class _Libsndfile:
+    delay = 0
+
+    def __init__(self, sound: soundfile.SoundFile) -> None:
+        self._sound = sound
+        self.rate: int = sound.samplerate
+        self.channels: int = sound.channels
+        self.is_float = sound.subtype in ("FLOAT", "DOUBLE")
+
+    def __enter__(self) -> "_Libsndfile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._sound.close()
+
+    def count_frames(self) -> int:
+        if self._sound.format == "FLAC":
+            list(self.blocks(self._sound.frames - 1, 1))
+        return self._sound.frames
+
+    def blocks(self, first: int, wanted: int | None) -> Iterator[np.ndarray]:
+        left = self._sound.frames - first
+        left = left if wanted is None else min(left, wanted)
+        if first and left > 0:
+            self._sound.seek(first)
+        while left > 0:
+            block = self._sound.read(min(left, _BLOCK_FRAMES), "float32", always_2d=True)
+            if not len(block):
+                return
+            left -= len(block)
+            yield block
+
+
+def _open_libsndfile(path: Path) -> _Libsndfile | None:
+    # Its MP3 parser prints to standard error, and soundfile asks for the layout of ".raw" files.
+    if path.suffix.lower() in (".mp3", ".raw"):
+        return None
+    try:
+        sound = soundfile.SoundFile(os.fsencode(path.absolute()))
+    except soundfile.LibsndfileError:
+        return None
+    if 0 < sound.frames < _UNKNOWN_LENGTH and sound.seekable() and "MPEG" not in sound.subtype:
+        return _Libsndfile(sound)
+    sound.close()
+    return None
+
+
+class _FFmpeg:
+    delay = 2304
+    is_float = False
+
+    def __init__(self, path: Path, container: Any) -> None:
+        self._path = path
+        self._container = container
+        self._stream = container.streams.audio[0]
+        self._is_mp3 = container.format.name == "mp3"
+        self._frames = self._decode()
+        # The first frame knows the rate better than the container does, as in HE-AAC.
+        self._first = next(self._frames, None)
+        if self._first is None:
+            raise BadAudio(path, "holds no samples")
+        self.rate: int = self._first.sample_rate
+        self.channels: int = self._first.layout.nb_channels
+
+    def count_frames(self) -> int:
+        # MP3 timestamps are counted frames, so the last second is enough to decode.
+        seconds = (self._stream.duration or 0) * self._stream.time_base if self._is_mp3 else 0
+        position, frames = self._from(int((seconds - 1) * self.rate))
+        return position + sum(frame.samples for frame in frames)
+
+    def blocks(self, first: int, wanted: int | None) -> Iterator[np.ndarray]:
+        position, frames = self._from(first)
+        held: list[np.ndarray] = []
+        for frame in frames:
+            if position + frame.samples > first:
+                held.append(self._samples(frame)[max(first - position, 0) :])
+            position += frame.samples
+            if len(held) == 64:
+                yield np.concatenate(held)
+                held = []
+            if wanted is not None and position >= first + wanted:
+                break
+        if held:
+            yield np.concatenate(held)
+
+    def _from(self, first: int) -> tuple[int, Iterator[Any]]:
+        """Decoded frames from some position at or before `first`, and that position."""
+        assert self._first is not None
+        origin, tick = self._first.pts, self._stream.time_base
+        # Lossy codecs need what came before to settle.
+        seconds = first // self.rate - 1
+        if seconds < 2 or origin is None:
+            return 0, chain([self._first], self._frames)
+        self._container.seek(origin + int(seconds / tick), stream=self._stream)
+        frames = self._decode()
+        frame = next(frames, None)
+        if frame is None or frame.pts is None or (frame.pts - origin) * tick * self.rate > first:
+            raise BadAudio(self._path, "does not allow seeking; convert it to FLAC")
+        return round((frame.pts - origin) * tick * self.rate), chain([frame], frames)
+
+    def _decode(self) -> Iterator[Any]:
+        import av
+
+        damaged, end = 0, None
+        for packet in self._container.demux(self._stream):
+            if packet.pts is not None:
+                end = (packet.pts + (packet.duration or 0)) * self._stream.time_base
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                damaged += 1
+                if not self._is_mp3 or damaged > _DAMAGED_MP3_FRAMES:
+                    raise
+        if end is not None and end < self._declared_seconds() - 0.25:
+            raise BadAudio(self._path, "is truncated: it ends before its header says")
+
+    def _declared_seconds(self) -> float:
+        """The length in the header, for containers in which it is no estimate."""
+        kind = self._container.format.name.split(",")[0]
+        if kind in ("mov", "flac"):
+            return float((self._stream.duration or 0) * self._stream.time_base)
+        if kind == "matroska" and len(self._container.streams) == 1:
+            return (self._container.duration or 0) / 1e6
+        return 0
+
+    def _samples(self, frame: Any) -> np.ndarray:
+        if frame.sample_rate != self.rate:
+            raise BadAudio(self._path, "changes its sample rate part-way; convert it to FLAC")
+        array = frame.to_ndarray()
+        array = array.T if frame.format.is_planar else array.reshape(frame.samples, -1)
+        if array.shape[1] != self.channels:
+            array = pcm_to_float(array).mean(axis=1, keepdims=True).repeat(self.channels, axis=1)
+        return pcm_to_float(array)
+
+
+@contextmanager
+def _open_ffmpeg(path: Path, file: BinaryIO) -> Iterator[_FFmpeg]:
+    import av
+
+    # FFmpeg takes a name for a URL, and follows the URLs in a playlist whatever it is called.
+    # So it gets an open file, and no protocol with which to open another.
+    options = {"protocol_whitelist": "none"}
+    try:
+        container = av.open(file, "r", container_options=options, metadata_errors="ignore")
+    except (av.FFmpegError, OSError):
+        raise BadAudio(path, "is not audio, or its header is damaged") from None
+    with container:
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise BadAudio(path, "holds no audio in a known encoding")
+        try:
+            yield _FFmpeg(path, container)
+        except av.FFmpegError as error:
+            raise BadAudio(path, f"is truncated or damaged ({error.strerror})") from None
