@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,10 +35,11 @@ DURATION_SLACK = SAMPLE_RATE // 10
 SEGMENT_SLACK = SAMPLE_RATE // 50
 _RATES = range(1000, 768_001)
 _MOST_CHANNELS = 32
+_Count = TypeVar("_Count", int, np.ndarray)
 
 
-def model_samples(frames: int, rate: int) -> int:
-    """The length at 16 kHz of `frames` at `rate`. Also works on arrays."""
+def model_samples(frames: _Count, rate: _Count) -> _Count:
+    """The length at 16 kHz of `frames` at `rate`."""
     return (2 * frames * SAMPLE_RATE + rate) // (2 * rate)
 
 

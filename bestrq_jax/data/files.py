@@ -27,6 +27,12 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials(folder: Path) -> None:
+    """Removes what killed processes were writing. Nothing may be writing there now."""
+    for partial in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        partial.unlink()
+
+
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))

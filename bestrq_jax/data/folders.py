@@ -117,13 +117,15 @@ def _walk(
     except OSError as error:
         left_out.append(LeftOut(Path(here), f"cannot be listed: {error.strerror}"))
         return
-    files, folders = [], []
+    files: list[str] = []
+    folders: list[str] = []
     for entry in visible:
         is_folder = _is_folder(entry)
         if not is_folder and not entry.name.lower().endswith(AUDIO_SUFFIXES):
             continue
-        if not entry.name.isascii() and re.search("[\udc80-\udcff]", entry.name):
-            left_out.append(LeftOut(Path(entry.path), "has a name that is not UTF-8; rename it"))
+        if not entry.name.isprintable() and re.search("[\r\n\udc80-\udcff]", entry.name):
+            reason = "has a name that is not one line of UTF-8; rename it"
+            left_out.append(LeftOut(Path(entry.path), reason))
         else:
             (folders if is_folder else files).append(below + entry.name)
     yield sorted(files)

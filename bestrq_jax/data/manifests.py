@@ -1,6 +1,7 @@
 """What the columns of a manifest mean, whichever form it was saved in."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bestrq_jax.audio.reading import (
-    DURATION_SLACK,
     SAMPLE_RATE,
     SEGMENT_SLACK,
     BadAudio,
@@ -36,13 +36,13 @@ def list_manifest(origin: Origin, cache: Path | None, verify: bool) -> Listing:
     sheet.require(pc.not_equal(sheet.columns["wav"], ""), "wav", "is empty. Name an audio file")
     _check_files_are_there(origin, sheet)
     spans = _Spans(sheet)
+    _check_durations(origin, sheet, spans)
     text = sheet.columns
     text["ID"] = _ids(text.get("ID"), text["wav"])
     text = {"ID": text.pop("ID"), "wav": text.pop("wav"), **text}
     sheet.columns = {}
     listing = Listing(origin, text, spans.samples, spans.start, spans.to_end, [], {})
-    if verify or not _durations_hold(listing):
-        spans.unsure[:] = True
+    spans.unsure |= verify
     if spans.unsure.any():
         _measure_rows(listing, spans, cache)
     return listing
@@ -55,6 +55,8 @@ class _Spans:
         rows, names = len(sheet), set(sheet.columns)
         is_rounded = "duration" in names and not _has_fractions(sheet.columns["duration"])
         seconds = _numbers(sheet, "duration")
+        # How far a duration may be from the file's and still mean all of it.
+        self.slack = SAMPLE_RATE if is_rounded else SAMPLE_RATE * 2 // 5
         self.start = np.zeros(rows, np.uint32)
         self.to_end = np.ones(rows, bool)
         # SpeechBrain's `start` and `stop`, which count frames at the file's own rate.
@@ -69,6 +71,10 @@ class _Spans:
             self.unsure |= self.to_end
         if self.frames:
             self.unsure |= (self.frames[0] > 0) | (self.frames[1] > 0)
+
+    def is_whole_file(self, rows: int | np.ndarray) -> np.ndarray:
+        whole = self.to_end[rows] & (self.start[rows] == 0)
+        return whole & (self.frames[0][rows] + self.frames[1][rows] == 0) if self.frames else whole
 
     def _segments_in_seconds(self, sheet: Sheet, seconds: np.ndarray) -> np.ndarray:
         offset = _numbers(sheet, "offset" if "offset" in sheet.columns else "start")
@@ -145,18 +151,27 @@ def _check_files_are_there(origin: Origin, sheet: Sheet) -> None:
     )
 
 
-def _durations_hold(listing: Listing) -> bool:
-    """Whether a sample of the whole files are there, and as long as they are listed."""
-    for row in spread(len(listing.samples)):
-        if listing.to_end[row] and listing.samples[row]:
-            try:
-                header = probe(listing.origin.resolve(listing.text["wav"][row].as_py()))
-            except BadAudio:
-                continue
-            actual = model_samples(header.frames, header.rate)
-            if abs(actual - listing.samples[row]) > DURATION_SLACK:
-                return False
-    return True
+def _check_durations(origin: Origin, sheet: Sheet, spans: _Spans) -> None:
+    """Durations in another unit, or of parts of files, give one error here too."""
+    tried, wrong = 0, []
+    for row in spread(len(sheet)):
+        if spans.is_whole_file(row) and spans.samples[row]:
+            path = origin.resolve(sheet.columns["wav"][row].as_py())
+            with suppress(BadAudio):
+                length = model_samples(*probe(path)[:2])
+                tried += 1
+                if abs(length - spans.samples[row]) > spans.slack:
+                    wrong.append((row, path, length))
+    if len(wrong) > tried / 2:
+        row, path, length = wrong[0]
+        raise UserError(
+            f"{sheet.where(row)}: {path} {_disagreement(spans.samples[row], length)}. Give "
+            "durations in seconds, or none to have them measured; for a part of a file, add offset."
+        )
+
+
+def _disagreement(listed: int, length: int) -> str:
+    return f"is listed as lasting {listed / SAMPLE_RATE:.2f} s, not {length / SAMPLE_RATE:.2f} s"
 
 
 def _measure_rows(listing: Listing, spans: _Spans, cache: Path | None) -> None:
@@ -175,12 +190,16 @@ def _measure_rows(listing: Listing, spans: _Spans, cache: Path | None) -> None:
         stop = np.where(last > 0, model_samples(last, rate), stop)
         to_end &= last == 0
         past_the_end |= last > found.frames[file]
-    bad = (length == 0) | past_the_end | (np.minimum(stop, length) <= start)
+    listed = listing.samples[rows]
+    disagrees = spans.is_whole_file(rows) & (listed > 0) & (abs(listed - length) > spans.slack)
+    bad = (length == 0) | past_the_end | disagrees | (np.minimum(stop, length) <= start)
     for at in np.flatnonzero(bad):
-        reason = found.reasons.get(file[at]) or (
+        reason = (
             f"segment {listing.text['ID'][rows[at]]} runs from {start[at] / SAMPLE_RATE:.3f} to "
             f"{stop[at] / SAMPLE_RATE:.3f} s, but the file ends at {length[at] / SAMPLE_RATE:.3f} s"
         )
+        reason = _disagreement(listed[at], length[at]) if disagrees[at] else reason
+        reason = found.reasons.get(file[at], reason)
         listing.left_out.append(LeftOut(origin.resolve(files[at].as_py()), reason))
     listing.start[rows], listing.to_end[rows] = start, to_end
     listing.samples[rows] = np.minimum(stop, length) - start

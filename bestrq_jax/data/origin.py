@@ -44,7 +44,7 @@ class Origin:
 
     def record(self, sample: list[str]) -> dict[str, Any]:
         """What `recognise` needs, given a sample of the listed files."""
-        contents = {listed: _content(self.resolve(listed)) for listed in sample}
+        contents = {listed: sampled_content(self.resolve(listed)) for listed in sample}
         return {
             "kind": self.kind,
             "location": str(self.location),
@@ -78,7 +78,7 @@ def locate(path: Path, root: str | None) -> Origin:
     if path.suffix.lower() not in MANIFEST_SUFFIXES:
         return Origin("file", location)
     data_root = Path(root).expanduser().resolve() if root else None
-    return Origin("manifest", location, data_root, _digest(location), _stamp(location))
+    return Origin("manifest", location, data_root, file_digest(location), _stamp(location))
 
 
 def recognise(records: list[dict[str, Any]], sources: str, root: str | None) -> list[Origin]:
@@ -118,12 +118,12 @@ def _difference(old: Origin, new: Origin, sample: dict[str, str]) -> str | None:
     if new != old and new.location.is_dir() != (old.kind == "folder"):
         return f"it is not a {old.kind}"
     may_differ = old.kind == "manifest" and new.location.is_file()
-    if may_differ and _stamp(new.location) != old.stamp and _digest(new.location) != old.digest:
+    if may_differ and _stamp(new.location) != old.stamp and file_digest(new.location) != old.digest:
         return "the manifest's content has changed"
     if new == old:
         return None
     for listed, content in sample.items():
-        if _content(new.resolve(listed)) != content:
+        if sampled_content(new.resolve(listed)) != content:
             return f"{new.resolve(listed)} is missing or differs"
     return None
 
@@ -145,12 +145,12 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _content(path: Path) -> str | None:
+def sampled_content(path: Path) -> str | None:
     """Identifies a file by its size, its start and its middle; None if it cannot be read."""
     try:
         with path.open("rb") as file:

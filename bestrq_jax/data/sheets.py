@@ -33,7 +33,7 @@ _LINES_ABOVE_HEADER = 50
 # What a spreadsheet would run as a formula, or rewrite as a number, date or truth value. A plain
 # integer survives. Such a cell is written after an apostrophe, which reading takes off again.
 _NOT_TEXT = (
-    r"'*(?:[=+@-]|(?:0\d+|\d{12,}|[\d.,]+(?:[eE][-+]?\d+|%)|\d*[.,][\d.,]*\d|(?i:true|false)"
+    r"'*(?:[=+@\s-]|(?:0\d+|\d{12,}|[\d.,]+(?:[eE][-+]?\d+|%)|\d*[.,][\d.,]*\d|(?i:true|false)"
     r"|\d{1,2}[-/:]\d{1,4}|\d{4}[-/]\d{1,2}|\d{1,4}[-/:]\d{1,2}[-/:]\d{1,2}|\d\d?[-/]\d\d?[-/][12]\d{3})$)"
 )
 _needs_apostrophe = re.compile(_NOT_TEXT, re.ASCII).match
