@@ -1,5 +1,6 @@
 """A file's samples at its own rate, from libsndfile or FFmpeg."""
 
+import math
 import os
 import stat
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ _BLOCK_FRAMES = 2**19
 _UNKNOWN_LENGTH = 2**63 - 1
 # Tags in the middle of an MP3 stream, as in joined podcasts, look like a damaged frame each.
 _DAMAGED_MP3_FRAMES = 10
+_LONGEST_HOLE_SECONDS = 600
 
 
 class BadAudio(UserError):
@@ -138,36 +140,51 @@ class _FFmpeg:
         self._is_mp3 = container.format.name == "mp3"
         self._frames = self._decode()
         # The first frame knows the rate better than the container does, as in HE-AAC.
-        self._first = next(self._frames, None)
+        self._first: Any = next(self._frames, None)
         if self._first is None:
             raise BadAudio(path, "holds no samples")
         self.rate: int = self._first.sample_rate
         self.channels: int = self._first.layout.nb_channels
+        self._frames_a_tick = float(self._stream.time_base * self.rate)
 
     def count_frames(self) -> int:
         # MP3 timestamps are counted frames, so the last second is enough to decode.
         seconds = (self._stream.duration or 0) * self._stream.time_base if self._is_mp3 else 0
-        position, frames = self._from(int((seconds - 1) * self.rate))
-        return position + sum(frame.samples for frame in frames)
+        tail = self._from(int((seconds - 1) * self.rate))
+        return max(at + frame.samples for at, frame in tail)
 
     def blocks(self, first: int, wanted: int | None) -> Iterator[np.ndarray]:
-        position, frames = self._from(first)
         held: list[np.ndarray] = []
-        for frame in frames:
-            if position + frame.samples > first:
-                held.append(self._samples(frame)[max(first - position, 0) :])
-            position += frame.samples
-            if len(held) == 64:
+        reached = first
+        for at, frame in self._from(first):
+            if at > reached:
+                held.append(np.zeros((at - reached, self.channels), np.float32))
+            if at + frame.samples > reached:
+                held.append(self._samples(frame)[max(reached - at, 0) :])
+                reached = at + frame.samples
+            if len(held) >= 64:
                 yield np.concatenate(held)
                 held = []
-            if wanted is not None and position >= first + wanted:
+            if wanted is not None and reached >= first + wanted:
                 break
         if held:
             yield np.concatenate(held)
 
-    def _from(self, first: int) -> tuple[int, Iterator[Any]]:
-        """Decoded frames from some position at or before `first`, and that position."""
-        assert self._first is not None
+    def _from(self, first: int) -> Iterator[tuple[int, Any]]:
+        """Decoded frames and their positions, from somewhere at or before `first`."""
+        position, frames = self._seek(first)
+        # A hole in the timestamps stays a silence, so that reading on and seeking agree. A small
+        # one, outside MP3, is only the jitter of a live recording.
+        jitter = 0 if self._is_mp3 else self.rate // 10
+        for frame in frames:
+            hole = (self._stamped(frame) or 0) - position
+            if hole > _LONGEST_HOLE_SECONDS * self.rate:
+                raise BadAudio(self._path, "has a long hole in its timestamps; convert it to FLAC")
+            position += hole if hole > jitter else 0
+            yield position, frame
+            position += frame.samples
+
+    def _seek(self, first: int) -> tuple[int, Iterator[Any]]:
         origin, tick = self._first.pts, self._stream.time_base
         # Lossy codecs need what came before to settle.
         seconds = first // self.rate - 1
@@ -176,9 +193,17 @@ class _FFmpeg:
         self._container.seek(origin + int(seconds / tick), stream=self._stream)
         frames = self._decode()
         frame = next(frames, None)
-        if frame is None or frame.pts is None or (frame.pts - origin) * tick * self.rate > first:
+        position = None if frame is None else self._stamped(frame)
+        if frame is None or position is None or position > first:
             raise BadAudio(self._path, "does not allow seeking; convert it to FLAC")
-        return round((frame.pts - origin) * tick * self.rate), chain([frame], frames)
+        # WebM rounds its timestamps to milliseconds, but frames of one size lie on a grid.
+        error = math.remainder(position - self._first.samples, frame.samples)
+        return position - int(error) * (abs(error) <= tick * self.rate), chain([frame], frames)
+
+    def _stamped(self, frame: Any) -> int | None:
+        if frame.pts is None or self._first.pts is None:
+            return None
+        return round((frame.pts - self._first.pts) * self._frames_a_tick)
 
     def _decode(self) -> Iterator[Any]:
         import av
@@ -186,14 +211,14 @@ class _FFmpeg:
         damaged, end = 0, None
         for packet in self._container.demux(self._stream):
             if packet.pts is not None:
-                end = (packet.pts + (packet.duration or 0)) * self._stream.time_base
+                end = packet.pts + (packet.duration or 0)
             try:
                 yield from packet.decode()
             except av.InvalidDataError:
                 damaged += 1
                 if not self._is_mp3 or damaged > _DAMAGED_MP3_FRAMES:
                     raise
-        if end is not None and end < self._declared_seconds() - 0.25:
+        if end is not None and end * self._stream.time_base < self._declared_seconds() - 0.25:
             raise BadAudio(self._path, "is truncated: it ends before its header says")
 
     def _declared_seconds(self) -> float:
