@@ -1,0 +1,103 @@
+"""Self-attention with Transformer-XL's position terms, over unsigned distances."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from bestrq_jax.models.hashing import Seed, dropout
+from bestrq_jax.models.layers import KEPT, Linear, xavier_normal
+from bestrq_jax.models.primitives import matmul
+
+# Finite, so that a padded frame that sees nothing stays finite too.
+_HIDDEN = -1e30
+
+
+class Memory(NamedTuple):
+    """The frames before a stream's current chunk."""
+
+    keys: Float[Array, "heads batch past size"]
+    values: Float[Array, "heads batch past size"]
+
+
+def frequencies(width: int) -> Float[np.ndarray, " width/2"]:
+    return (10000 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+
+
+def sinusoids(distances: int, width: int) -> Float[Array, "distances width"]:
+    angles = jnp.arange(distances, dtype=jnp.float32)[:, None] * frequencies(width)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(distances, width)
+
+
+class RelativeAttention(nnx.Module):
+    def __init__(
+        self, width: int, heads: int, *, dropout: float, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        size = width // heads
+        self.heads, self.dropout, self.dtype = heads, dropout, dtype
+        self.qkv = Linear(width, 3 * width, bias=False, dtype=dtype, rngs=rngs)
+        self.position = Linear(width, width, bias=False, dtype=dtype, rngs=rngs)
+        self.content_bias = xavier_normal(rngs, (heads, size), heads + size)
+        self.position_bias = xavier_normal(rngs, (heads, size), heads + size)
+        self.output = Linear(width, width, dtype=dtype, rngs=rngs)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch query width"],
+        distances: Float[Array, "key width"],
+        visible: Bool[Array, "batch query key"],
+        seed: Seed | None,
+        memory: Memory | None,
+    ) -> tuple[Float[Array, "batch query width"], Memory | None]:
+        """The keys are `memory`, then `x`."""
+        batch, time, width = x.shape
+        # Heads lead, so that the position term is one product a head over the whole batch.
+        qkv = self.qkv(x).reshape(batch, time, self.heads, 3, -1)
+        queries, keys, values = (qkv[:, :, :, i].transpose(2, 0, 1, 3) for i in range(3))
+        if memory is not None:
+            keys = jnp.concatenate([memory.keys, keys], axis=2)
+            values = jnp.concatenate([memory.values, values], axis=2)
+            memory = Memory(keys[:, :, time:], values[:, :, time:])
+
+        # The recipe scales by the model's width, not by a head's.
+        scale = 1 / math.sqrt(width)
+        content = (queries + self.content_bias[...][:, None, None]) * scale
+        position = (queries + self.position_bias[...][:, None, None]) * scale
+        scores = matmul(content, keys.mT, self.dtype) + self._position_scores(position, distances)
+        weights = _softmax(jnp.where(visible, scores, _HIDDEN))
+        mixed = matmul(dropout(weights, self.dropout, seed), values, self.dtype)
+        mixed = checkpoint_name(mixed.transpose(1, 2, 0, 3).reshape(x.shape), KEPT)
+        return self.output(mixed), memory
+
+    def _position_scores(
+        self, queries: Float[Array, "heads batch query size"], distances: Float[Array, "key width"]
+    ) -> Float[Array, "heads batch query key"]:
+        heads, batch, time, size = queries.shape
+        keys = len(distances)
+        by_distance = self.position(distances).reshape(keys, heads, size).transpose(1, 2, 0)
+        # Columns run from the furthest frame behind to the furthest ahead, plus one unread.
+        behind, ahead = by_distance[..., :0:-1], by_distance[..., :time]
+        signed = jnp.concatenate([behind, ahead, ahead[..., :1]], axis=-1)
+        scores = matmul(queries.reshape(heads, -1, size), signed, self.dtype)
+        # Reading the rows one element short slides each a step further than the one above.
+        stride = keys + time - 1
+        flat = scores.reshape(heads, batch, -1)[..., time - 1 : time - 1 + time * stride]
+        return flat.reshape(heads, batch, time, stride)[..., :keys]
+
+
+@jax.custom_jvp
+def _softmax(scores: Array) -> Array:
+    return jax.nn.softmax(scores)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # In terms of the result alone, so that the backward pass need not recompute the scores.
+    weights, (tangent,) = checkpoint_name(_softmax(*primals), KEPT), tangents
+    return weights, weights * (tangent - (weights * tangent).sum(-1, keepdims=True))

@@ -1,0 +1,96 @@
+"""The operations that take the time, each with the backward pass that XLA runs fastest.
+
+Arrays between operations are fp32. Only the operands of products take the model's `dtype`.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+
+def _product(a: Array, b: Array) -> Array:
+    # An fp32 result is also what makes a CPU use its bf16 instructions.
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _transposed(a: Array) -> Array:
+    """`a.mT`, as a real copy where a CPU's bf16 product needs its left operand row by row."""
+    *batch, rows, columns = a.shape
+    if a.dtype != jnp.bfloat16 or rows % 2:
+        return a.mT
+
+    def copied(a: Array) -> Array:
+        # XLA would fold a plain transpose back into the product.
+        halves = a.reshape(*batch, 2, rows // 2, columns)
+        return jnp.moveaxis(halves, -1, -3).reshape(*batch, columns, rows)
+
+    return lax.platform_dependent(a, cpu=copied, default=jnp.matrix_transpose)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def matmul(
+    a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"], dtype: DTypeLike
+) -> Float[Array, "*batch m n"]:
+    """A product whose operands are rounded to `dtype`, forwards and backwards."""
+    return _matmul_forward(a, b, dtype)[0]
+
+
+def _matmul_forward(a: Array, b: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
+    a, b = a.astype(dtype), b.astype(dtype)
+    return _product(a, b), (a, b)
+
+
+def _matmul_backward(dtype: DTypeLike, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    a, b = saved
+    g = g.astype(dtype)
+    return _product(g, b.mT), _product(_transposed(a), g)
+
+
+matmul.defvjp(_matmul_forward, _matmul_backward)
+
+
+def project(
+    x: Float[Array, "*batch k"], kernel: Float[Array, "k n"], dtype: DTypeLike
+) -> Float[Array, "*batch n"]:
+    return matmul(x.reshape(-1, x.shape[-1]), kernel, dtype).reshape(*x.shape[:-1], -1)
+
+
+def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    # `jax.nn.gelu` goes through erfc, which takes a CPU over twice as long.
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def argmax(x: Float[Array, "*batch n"]) -> Int[Array, "*batch"]:
+    """`x.argmax(-1)` as two plain reductions, which a CPU vectorises."""
+    size = x.shape[-1]
+    countdown = jnp.arange(size - 1, -1, -1, dtype=jnp.float32)
+    first = jnp.where(x == x.max(-1, keepdims=True), countdown, 0).max(-1)
+    return size - 1 - first.astype(jnp.int32)
+
+
+@jax.custom_vjp
+def cross_entropy(
+    logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"]
+) -> Float[Array, "*batch"]:
+    return _cross_entropy_forward(logits, labels)[0]
+
+
+def _cross_entropy_forward(logits: Array, labels: Array) -> tuple[Array, tuple[Array, ...]]:
+    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, labels[..., None], axis=-1)
+    return (log_total - chosen)[..., 0], (logits, labels, log_total)
+
+
+def _cross_entropy_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, None]:
+    logits, labels, log_total = saved
+    wanted = jax.nn.one_hot(labels, logits.shape[-1])
+    return g[..., None] * (jnp.exp(logits - log_total) - wanted), None
+
+
+cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward)
