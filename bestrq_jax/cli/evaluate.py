@@ -1,0 +1,29 @@
+"""`bestrq evaluate`."""
+
+import argparse
+import json
+
+from bestrq_jax.cli.options import add_run_arguments
+from bestrq_jax.cli.runtime import prepare_process
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("data", metavar="DATA", help="folders or manifests, separated by commas")
+    parser.add_argument("--root", help="what $data_root means; default: the manifest's folder")
+
+
+def run(args: argparse.Namespace) -> None:
+    prepare_process()
+    from bestrq_jax.inference.evaluation import evaluate
+    from bestrq_jax.training.metrics_log import without_nan
+
+    scores = evaluate(
+        args.run_path,
+        args.data,
+        root=args.root,
+        step=args.step,
+        precision=args.precision,
+        trust_code=args.trust_code,
+    )
+    print(json.dumps(without_nan(scores)))

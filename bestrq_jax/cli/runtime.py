@@ -1,0 +1,34 @@
+"""Settings for the whole process. Commands make them; importing the package never does."""
+
+import ctypes
+import logging
+import os
+import platform
+from pathlib import Path
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """Otherwise each step on a CPU maps its scratch anew, and page faults take a third of it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def prepare_process(*, deterministic: bool = False) -> None:
+    """Call it before JAX is imported."""
+    keep_freed_memory()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bestrq_jax")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if deterministic:
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
+    # Orbax logs a traceback for each error that it also raises.
+    from absl import logging as absl_logging
+
+    absl_logging.get_absl_logger().setLevel(logging.CRITICAL)

@@ -1,0 +1,184 @@
+"""Checkpoints: Orbax writes and reads them; checksums decide which may be trusted.
+
+Each is a folder named for its step, with the items `model` and `optimiser` and its progress. It
+gets that name only when it is whole and its checksums are written.
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from orbax.checkpoint import v1 as ocp
+
+from bestrq_jax.console import warn
+from bestrq_jax.errors import UserError
+from bestrq_jax.training.run import write_whole
+
+KEEP_BEST, KEEP_LATEST = 4, 2
+
+_CHECKSUMS = "checksums.json"
+_PROGRESS = "progress.json"
+_UNFINISHED = "unfinished-"
+
+
+class Progress(NamedTuple):
+    step: int = 0
+    position: int = 0
+    """The updates taken from the batch plan. It differs from `step` only after an import."""
+    valid_loss: float | None = None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._saving: Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def progress(self, step: int) -> Progress:
+        return Progress(**json.loads((self.folder / str(step) / _PROGRESS).read_bytes()))
+
+    def damage(self, step: int, item: str = "") -> str | None:
+        """What is wrong with a checkpoint, or with one item of it, if anything."""
+        path = self.folder / str(step)
+        try:
+            expected = json.loads((path / _CHECKSUMS).read_bytes())
+            for name, checksum in expected.items():
+                if name.startswith(item) and _checksum(path / name) != checksum:
+                    return f"{name} has changed"
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValueError, AttributeError):
+            return f"{_CHECKSUMS} is unreadable"
+        return None
+
+    def choose(self, step: int | None = None) -> int:
+        """The step whose model to use: `step`, or the intact one of lowest validation loss."""
+        steps = self.steps()
+        if not steps:
+            raise UserError(f"{self.folder.parent} has no checkpoint yet. Train it for longer.")
+        if step is not None and step not in steps:
+            kept = ", ".join(map(str, steps))
+            raise UserError(f"{self.folder.parent} has no checkpoint of step {step}, only {kept}.")
+        ranked = dict.fromkeys([*self._by_loss(), *reversed(steps)])
+        for candidate in ranked if step is None else [step]:
+            if not (damage := self.damage(candidate, "model/")):
+                return candidate
+            warn(f"checkpoint {candidate} is damaged: {damage}.")
+        raise UserError(f"{self.folder} holds no intact checkpoint to use. Restore a backup.")
+
+    def load(self, step: int, **targets: Any) -> dict[str, Any]:
+        """Reads the named items, each into a tree of `jax.ShapeDtypeStruct` with shardings."""
+        try:
+            return ocp.load_checkpointables(self.folder / str(step), targets)
+        except ValueError as error:
+            raise UserError(
+                f"checkpoint {step} of {self.folder.parent} does not fit the model that its config"
+                f" describes: {_gist(error)}"
+            ) from error
+
+    def recover(self) -> None:
+        """Makes the newest checkpoint an intact one. For the process that holds the run's lock."""
+        self._clear_unfinished()
+        damaged = {}
+        for step in reversed(self.steps()):
+            if not (damage := self.damage(step)):
+                break
+            damaged[step] = damage
+        else:
+            if damaged:
+                raise UserError(
+                    f"every checkpoint in {self.folder} is damaged (the oldest: {damage})."
+                    " Restore a backup, or start again in another --workdir."
+                )
+        for step, damage in damaged.items():
+            aside = self.folder / f"damaged-{step}-{time.time_ns()}"
+            (self.folder / str(step)).rename(aside)
+            warn(f"checkpoint {step} is damaged ({damage}). It is set aside as {aside}.")
+
+    def save(self, progress: Progress, **items: Any) -> None:
+        """Returns once the arrays are copied; the writing goes on behind. All processes call it."""
+        self.wait()
+        if progress.valid_loss is not None and not math.isfinite(progress.valid_loss):
+            progress = progress._replace(valid_loss=None)
+        path = self.folder / f"{_UNFINISHED}{progress.step}"
+        writing = self._guarded(progress.step, ocp.save_checkpointables_async, path, items)
+        thread = ThreadPoolExecutor(1)
+        self._saving = thread.submit(
+            self._guarded, progress.step, self._commit, writing, path, progress
+        )
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Raises if the save in the background fails."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed, without waiting for it."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def _guarded(self, step: int, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except Exception as error:
+            self._clear_unfinished()
+            raise UserError(
+                f"could not save checkpoint {step} in {self.folder}: {_gist(error)}\n"
+                "Earlier checkpoints are whole. Make room, then run the same command to resume."
+            ) from error
+
+    def _commit(self, writing: ocp.AsyncResponse, path: Path, progress: Progress) -> None:
+        writing.result()
+        if jax.process_index() > 0:
+            return
+        (path / _PROGRESS).write_text(json.dumps(progress._asdict()))
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+        sums = {file.relative_to(path).as_posix(): _checksum(file, sync=True) for file in files}
+        write_whole(path / _CHECKSUMS, json.dumps(sums, separators=(",", ":")))
+        path.rename(self.folder / str(progress.step))
+        steps = self.steps()
+        for old in set(steps) - {*steps[-KEEP_LATEST:], *self._by_loss()[:KEEP_BEST]}:
+            # Renamed first, so that a kill never leaves half a checkpoint under a step's name.
+            shutil.rmtree((self.folder / str(old)).rename(self.folder / f"{_UNFINISHED}{old}"))
+
+    def _by_loss(self) -> list[int]:
+        """The validated steps, best first."""
+        known = [self.progress(step) for step in self.steps() if not self.damage(step, _PROGRESS)]
+        losses = {each.step: each.valid_loss for each in known if each.valid_loss is not None}
+        return sorted(losses, key=lambda step: (losses[step], -step))
+
+    def _clear_unfinished(self) -> None:
+        for path in self.folder.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _checksum(path: Path, *, sync: bool = False) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+        if sync:
+            os.fsync(file.fileno())
+    return checksum
+
+
+def _gist(error: BaseException) -> str:
+    """The reason in one line, without the source locations that TensorStore adds."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    if system := re.search(r"\[OS error \d+: ([^\]]+)\]", str(error)):
+        return system[1]
+    return str(error).partition("\n")[0][:300]

@@ -1,0 +1,147 @@
+"""Reading a config file, its presets and the user's overrides. Imports no JAX."""
+
+import difflib
+import math
+import runpy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bestrq_jax.errors import UserError
+from bestrq_jax.tasks import checks
+
+_PREFIX = "--config."
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_WANTED = {int: "a whole number", float: "a number", bool: "true or false", tuple: "a list, as 1,2"}
+
+
+@dataclass
+class Request:
+    """A config, with how it was asked for."""
+
+    config: ConfigDict
+    name: str
+    presets: list[str]
+    preset_keys: set[str]
+    overrides: dict[str, Any]
+
+    @property
+    def default_workdir(self) -> Path:
+        return Path("runs", "-".join([self.name, *self.presets]))
+
+
+def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Request:
+    """`spec` is `FILE[:PRESET,...]`. An override is a value, or its text from a command line."""
+    file, _, listed = spec.partition(":")
+    path = _find(file)
+    module = runpy.run_path(str(path))
+    if "get_config" not in module:
+        raise UserError(f"{file} is not a config: it has no get_config().")
+    config, known = module["get_config"](), module.get("PRESETS", {})
+    presets = [name.strip() for name in listed.split(",") if name.strip()]
+    preset_keys: set[str] = set()
+    for name in presets:
+        if name not in known:
+            raise UserError(f'{file} has no preset "{name}". It has {", ".join(known) or "none"}.')
+        config.update_from_flattened_dict(known[name])
+        preset_keys.update(known[name])
+    typed = {key: _parse(config, key, value) for key, value in (overrides or {}).items()}
+    config.update_from_flattened_dict(typed)
+    _check(config)
+    return Request(config, path.stem, presets, preset_keys, typed)
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, str]:
+    """Takes `--config.KEY=VALUE` and `--config.KEY VALUE`."""
+    overrides, remaining = {}, list(words)
+    while remaining:
+        word = remaining.pop(0)
+        if not word.startswith(_PREFIX):
+            raise UserError(f"{word} is not an option. Set a value with {_PREFIX}KEY=VALUE.")
+        key, equals, value = word.removeprefix(_PREFIX).partition("=")
+        if not equals and remaining and not remaining[0].startswith("--"):
+            value = remaining.pop(0)
+        if not value.strip():
+            raise UserError(f"{_PREFIX}{key} is empty. Is a shell variable unset?")
+        overrides[key] = value
+    return overrides
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    flat = {}
+    for name, value in config.items():
+        if isinstance(value, ConfigDict):
+            flat.update({f"{name}.{key}": inner for key, inner in flatten(value).items()})
+        else:
+            flat[name] = value
+    return flat
+
+
+def _find(file: str) -> Path:
+    path = Path(file).expanduser()
+    if path.is_file():
+        return path
+    folder = Path(str(resources.files("bestrq_jax.configs")))
+    built_in = {config.stem: config for config in sorted(folder.glob("[a-z]*.py"))}
+    if path.stem in built_in and path.parent in (Path(), Path("configs")):
+        return built_in[path.stem]
+    names = ", ".join(f"configs/{name}.py" for name in built_in)
+    raise UserError(f'there is no config file "{file}". The built-in ones are {names}.')
+
+
+def _parse(config: ConfigDict, key: str, value: Any) -> Any:
+    known = flatten(config)
+    if key not in known:
+        same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+        close = same_name or difflib.get_close_matches(key, known, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "The config file lists the keys."
+        raise UserError(f"the config has no key {key}. {hint}")
+    if not isinstance(value, str):
+        return value
+    if known[key] is None and value == "None":
+        return None
+    section, _, name = key.rpartition(".")
+    kind = (config[section] if section else config).get_type(name)
+    try:
+        if kind is tuple:
+            parts = value.strip("()[] ").split(",")
+            return tuple(_from_text(type(known[key][0]), part) for part in parts)
+        return _from_text(kind, value)
+    except (ValueError, KeyError):
+        raise UserError(f'{key} must be {_WANTED[kind]}, not "{value}".') from None
+
+
+def _from_text(kind: type, text: str) -> Any:
+    if kind is bool:
+        return _TRUTH[text.lower()]
+    if kind not in (int, float):
+        return text
+    # Through float, so that 3e5 is a count of steps.
+    number = float(text)
+    if not math.isfinite(number) or kind(number) != number:
+        raise ValueError(text)
+    return kind(number)
+
+
+def _check(config: ConfigDict) -> None:
+    """The keys that the loop reads. A task checks its own."""
+
+    def train(rule: checks.Rule, names: str) -> None:
+        checks.require(config, rule, "train", names)
+
+    train(checks.POSITIVE, "steps epochs seconds_per_update seconds_per_device")
+    train(checks.POSITIVE, "epsilon clip_norm loss_scale max_skipped")
+    train(checks.POSITIVE, "log_every eval_every checkpoint_every checkpoint_minutes")
+    train(checks.NOT_NEGATIVE, "learning_rate warmup_steps weight_decay")
+    train(checks.pair_of(checks.BELOW_ONE), "betas")
+    train(checks.one_of("auto", "bf16", "fp16", "fp32"), "precision")
+    checks.require(config, checks.Rule("from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32), "", "seed")
+    checks.require(config, checks.Rule("from 1 to 100", lambda n: 0 < n <= 100), "data", "buckets")
+    checks.require(config, checks.NOT_NEGATIVE, "data", "min_seconds channel")
+    checks.require(config, checks.POSITIVE, "data", "max_seconds")
+    checks.require(config, checks.at_least(config, "data.min_seconds"), "data", "max_seconds")
+    checks.require(config, checks.SHARE, "data", "max_bad_share")

@@ -1,0 +1,190 @@
+"""The training loop, from one update to the next."""
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from bestrq_jax.console import Advance
+from bestrq_jax.data.loader import TALLIED, Call, Loader
+from bestrq_jax.data.plan import TrainingPlan
+from bestrq_jax.errors import UserError
+from bestrq_jax.models.weights import Weights
+from bestrq_jax.training.checkpoints import Checkpoints, Progress
+from bestrq_jax.training.datasets import check_bad_share
+from bestrq_jax.training.evaluation import Evaluation
+from bestrq_jax.training.metrics_log import MetricsLog
+from bestrq_jax.training.optimiser import OptimiserState, noam_rate
+from bestrq_jax.training.signals import StopRequest
+from bestrq_jax.training.steps import Outcome, Steps, Sums, add_on_host
+
+# The share of bad rows is judged over this many, or over an epoch if that is shorter.
+_BAD_ROWS_WINDOW = 1000
+
+_add = jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b))
+
+
+def last_step(progress: Progress, plan: TrainingPlan, config: ConfigDict) -> int:
+    """Where `train.steps` or `train.epochs` ends the run, whichever comes first."""
+    return int(min(config.train.steps, progress.step + len(plan) - progress.position))
+
+
+class _Interval:
+    """The updates since the last line of the log."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.applied: Sums | None = None
+        self.seconds = self.bad = 0.0
+
+    def speed(self) -> float:
+        return self.seconds / (time.monotonic() - self.began)
+
+
+class _Pending(NamedTuple):
+    outcome: Outcome
+    rate: float
+
+
+@dataclass
+class Loop:
+    config: ConfigDict
+    steps: Steps
+    plan: TrainingPlan
+    loader: Loader
+    validate: Evaluation
+    checkpoints: Checkpoints
+    log: MetricsLog | None
+    """None in all processes but one."""
+    stop: StopRequest
+    weights: Weights
+    state: OptimiserState
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._last = last_step(self.progress, self.plan, self.config)
+        self._saved, self._saved_at = self.progress.step, time.monotonic()
+        self._gradients = self.steps.zero_gradients()
+        self._sums: Sums | None = None
+        self._interval = _Interval()
+        self._rows = self._bad = 0.0
+
+    def run(self, advance: Advance) -> None:
+        """Trains to the end, or until asked to stop."""
+        pending = None
+        with self.loader.calls(self.progress.position) as calls:
+            while self.progress.step < self._last:
+                call = next(calls)
+                self._accumulate(call)
+                # An update is looked at only now that the devices have work again. Accumulating
+                # changes no weights, so they can still be validated and saved.
+                stopping = pending is not None and self._review(pending, advance)
+                pending = None
+                # Alone, a process needs no one's agreement, and drops the update that it began.
+                if stopping or (self.stop.made and jax.process_count() == 1):
+                    break
+                if call.last:
+                    pending = self._apply()
+            if pending is not None:
+                self._review(pending, advance)
+        self._save()
+        self.checkpoints.wait()
+
+    def _accumulate(self, call: Call) -> None:
+        where = np.array([self.config.seed, self.progress.step + 1, call.number], np.uint32)
+        self._gradients, sums = self.steps.accumulate(
+            self.weights, self._gradients, call.batch, self.state["loss_scale"], where
+        )
+        # One call waits behind the running one; more would only hold memory and delay a stop.
+        earlier = jax.block_until_ready(self._sums)
+        self._sums = sums if earlier is None else _add(earlier, sums)
+
+    def _apply(self) -> _Pending:
+        train, devices = self.config.train, self.steps.devices
+        self.progress = Progress(self.progress.step + 1, self.progress.position + 1)
+        rate = noam_rate(self.progress.step, train.learning_rate, train.warmup_steps)
+        # Signals and clocks differ between processes, so their verdicts ride with the gradients.
+        overdue = time.monotonic() - self._saved_at >= 60 * train.checkpoint_minutes
+        requests = np.tile(np.array([self.stop.made, overdue], np.float32), (len(devices.local), 1))
+        params, frozen = self.steps.skeleton.partition(self.weights)
+        params, self.state, self._gradients, outcome = self.steps.apply(
+            params,
+            self.state,
+            self._gradients,
+            self._sums,
+            devices.place(requests),
+            np.float32(rate),
+        )
+        self.weights, self._sums = params | frozen, None
+        return _Pending(outcome, rate)
+
+    def _review(self, pending: _Pending, advance: Advance) -> bool:
+        """Logs, validates and saves as they fall due. Returns whether to stop."""
+        train, step = self.config.train, self.progress.step
+        outcome = jax.device_get(pending.outcome)
+        self.checkpoints.check()
+        self._count(outcome)
+        advance(1, f"{self._interval.speed():,.0f} audio s/s")
+        ends = step == self._last
+        if ends or step == 1 or step % train.log_every == 0:
+            self._log(outcome, pending.rate)
+        if outcome.counters["skipped_in_a_row"] >= train.max_skipped:
+            raise UserError(
+                f"the last {train.max_skipped} updates, up to step {step}, were not finite and were"
+                " skipped. Lower train.learning_rate, or try train.precision=bf16 or fp32."
+            )
+
+        paused = time.monotonic()
+        stopping, overdue = outcome.requests > 0
+        validates = ends or step % train.eval_every == 0
+        if validates:
+            scores = self.validate(self.weights)
+            self.progress = self.progress._replace(valid_loss=scores["loss"])
+            if self.log:
+                self.log.write(step, "valid", scores)
+        if validates or overdue or step % train.checkpoint_every == 0:
+            self._save()
+        self._interval.began += time.monotonic() - paused
+        return bool(stopping)
+
+    def _count(self, outcome: Outcome) -> None:
+        tally = dict(zip(TALLIED, outcome.sums.tally.tolist(), strict=True))
+        interval = self._interval
+        interval.seconds += tally["seconds"]
+        interval.bad += tally["bad"]
+        if not outcome.counters["skipped_in_a_row"]:
+            interval.applied = add_on_host(interval.applied, outcome.sums)
+        self._rows += tally["rows"]
+        self._bad += tally["bad"]
+        if self._rows >= min(_BAD_ROWS_WINDOW, self.plan.rows_per_epoch):
+            most = self.config.data.max_bad_share
+            check_bad_share(self._bad, self._rows, most, "recent utterances")
+            self._rows = self._bad = 0
+
+    def _log(self, outcome: Outcome, rate: float) -> None:
+        interval, self._interval = self._interval, _Interval()
+        if self.log is None:
+            return
+        applied = interval.applied
+        values = {"loss": np.nan} if applied is None else self.steps.task.score(applied.metrics)
+        values |= {
+            "learning_rate": rate,
+            "gradient_norm": float(outcome.gradient_norm),
+            "epoch": self.progress.position / self.plan.updates_per_epoch,
+            "audio_seconds": interval.seconds,
+            "audio_seconds_per_second": interval.speed(),
+            "skipped": int(outcome.counters["skipped"]),
+            "bad_rows": int(interval.bad),
+        }
+        if self.steps.scaled:
+            values["loss_scale"] = float(outcome.counters["loss_scale"])
+        self.log.write(self.progress.step, "train", values)
+
+    def _save(self) -> None:
+        if self.progress.step != self._saved:
+            self.checkpoints.save(self.progress, model=self.weights, optimiser=self.state)
+            self._saved, self._saved_at = self.progress.step, time.monotonic()

@@ -1,0 +1,78 @@
+"""Choosing how much audio goes on a device at a time, and proving before step 1 that it fits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bestrq_jax.audio.reading import SAMPLE_RATE
+from bestrq_jax.data.loader import CALLS_AHEAD, Layout, blank_batch, rows_per_device
+from bestrq_jax.data.plan import Plan
+from bestrq_jax.errors import UserError
+from bestrq_jax.training.devices import Devices, with_shardings
+from bestrq_jax.training.steps import Steps
+
+# A GPU is best filled. A CPU is fastest when a call's arrays stay near its cache.
+_FIRST_TRY_SECONDS = {"cpu": 36.0, "other": 800.0}
+
+
+def layout_of(plan: Plan, seconds_per_device: float, devices: Devices) -> Layout:
+    rows = [rows_per_device(bucket, seconds_per_device, devices.count) for bucket in plan.buckets]
+    return Layout(rows, devices.count, devices.local)
+
+
+def fit_seconds(steps: Steps, plans: Sequence[Plan], asked: float | None) -> float:
+    """`asked`, or else the first of some falling sizes, once the compiler says that it fits.
+
+    The compilations are those that the run needs anyway.
+    """
+    available = steps.devices.memory()
+    seconds = asked or _FIRST_TRY_SECONDS.get(jax.default_backend(), _FIRST_TRY_SECONDS["other"])
+    while True:
+        needed, rows, samples = max(
+            (_bytes(steps, plan, rows, samples), rows, samples)
+            for plan in plans
+            for rows, samples in _largest_shapes(plan, layout_of(plan, seconds, steps.devices))
+        )
+        if needed <= available:
+            return seconds
+        held = rows * samples / SAMPLE_RATE
+        if asked is None and rows > 1:
+            seconds = min(seconds, held) * min(0.8, available / needed)
+            continue
+        remedy = "train.seconds_per_device" if rows > 1 else "data.max_seconds"
+        raise UserError(
+            f"{rows} x {samples / SAMPLE_RATE:.0f} s of audio needs {needed / 2**30:.1f} GiB on a"
+            f" device, which has {available / 2**30:.1f}. Lower {remedy}, or set train.remat or"
+            " train.shard."
+        )
+
+
+def _largest_shapes(plan: Plan, layout: Layout) -> list[tuple[int, int]]:
+    """Memory grows with the audio and with the square of its length: those that lead in either."""
+    shapes: list[tuple[int, int]] = []
+    every = zip(layout.rows, (bucket.longest for bucket in plan.buckets), strict=True)
+    for rows, samples in sorted(every, key=lambda shape: -shape[0] * shape[1]):
+        if all(rows * samples**2 > other * length**2 for other, length in shapes):
+            shapes.append((rows, samples))
+    return shapes
+
+
+def _bytes(steps: Steps, plan: Plan, rows: int, samples: int) -> int:
+    devices, weights, state = steps.devices, steps.abstract_weights, steps.abstract_state
+    batch = with_shardings(blank_batch(steps.task, samples, rows * devices.count), devices.by_row)
+    if plan.seed is None:
+        lowered = steps.evaluate.lower(weights, batch)
+    else:
+        gradients, where = steps.zero_gradients.eval_shape(), np.zeros(3, np.uint32)
+        lowered = steps.accumulate.lower(weights, gradients, batch, state["loss_scale"], where)
+    scratch = lowered.compile().memory_analysis().temp_size_in_bytes
+    # The weights are there twice: the second time as the gradients that are added up.
+    return scratch + _held((weights, weights, state, [batch] * (CALLS_AHEAD + 2)))
+
+
+def _held(arrays: Any) -> int:
+    leaves = jax.tree.leaves(arrays)
+    return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in leaves)

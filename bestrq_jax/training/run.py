@@ -1,0 +1,134 @@
+"""The run directory: its files, its lock, and the task that its config names."""
+
+import fcntl
+import importlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ml_collections import ConfigDict
+
+from bestrq_jax.console import warn
+from bestrq_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from bestrq_jax.tasks.protocol import Task
+
+FORMAT_VERSION = 1
+
+_PACKAGES = ("bestrq_jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+_BUILT_IN = "bestrq_jax.tasks."
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Orbax refuses relative paths.
+        self.path = Path(path).expanduser().absolute()
+        self.config_file = self.path / "config.json"
+        self.meta_file = self.path / "meta.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.assets = self.path / "assets"
+        self.checkpoints = self.path / "checkpoints"
+        self.data = self.path / "data"
+        self.tensorboard = self.path / "tensorboard"
+
+    def meta(self) -> dict[str, Any]:
+        meta = self._read(self.meta_file)
+        version = meta.get("format_version")
+        if not isinstance(version, int):
+            raise UserError(f"{self.path} is not a run: its meta.json has no format_version.")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format {version}, and this bestrq_jax reads up to"
+                f" {FORMAT_VERSION}. Upgrade it."
+            )
+        return meta
+
+    def config(self) -> ConfigDict:
+        self.meta()
+        return ConfigDict(self._read(self.config_file))
+
+    def write_config(self, config: ConfigDict) -> None:
+        write_whole(self.config_file, json.dumps(config.to_dict(), indent=2) + "\n")
+
+    def claim(self, *, config: str, presets: Sequence[str], command: str, **more: Any) -> None:
+        """Marks the directory as a run, unless that would put someone else's files at risk."""
+        ours = (self.config_file, self.metrics_file, self.assets, self.checkpoints, self.data)
+        if self.meta_file.exists():
+            self.meta()
+        elif taken := [path.name for path in ours if path.exists()]:
+            raise UserError(f"{self.path} is not a run, yet holds {taken[0]}. Use another folder.")
+        meta = {
+            "format_version": FORMAT_VERSION,
+            "config": config,
+            "presets": list(presets),
+            "command": command,
+            "versions": {name: _version(name) for name in _PACKAGES},
+        }
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_whole(self.meta_file, json.dumps(meta | more, indent=2) + "\n")
+        self.assets.mkdir(exist_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel holds the lock, so a dead run's never blocks."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"another run is live in {self.path}. Stop it, or use another --workdir."
+                ) from None
+            except OSError as error:
+                warn(f"cannot lock {self.path} ({error.strerror}); never start two runs in it.")
+            yield
+
+    def _read(self, file: Path) -> dict[str, Any]:
+        try:
+            # JSON has no tuples, and configs have no lists.
+            return json.loads(
+                file.read_bytes(),
+                object_hook=lambda o: {k: tuple(v) if type(v) is list else v for k, v in o.items()},
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            raise UserError(
+                f"{self.path} is not a run: it has no {file.name}. Give the --workdir of a run."
+            ) from None
+        except ValueError as error:
+            raise UserError(f"{file} is damaged: {error}.") from None
+
+
+def task_class(name: str, *, trust_code: bool) -> "type[Task]":
+    """Finds `module:Class`. Without `trust_code`, only a built-in task is imported."""
+    module, _, attribute = name.partition(":")
+    if not (trust_code or module.startswith(_BUILT_IN)):
+        raise UserError(f"the task {name} is not built in. Pass --trust-code to run its code.")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise UserError(f'cannot find the task "{name}": {error}.') from None
+    if not (isinstance(found, type) and hasattr(found, "build_model")):
+        raise UserError(f'"{name}" is not a task.')
+    return found
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Leaves either the old file or the new one, whenever the process or its host dies."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,42 @@
+"""A trained model, read from its run onto one device."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from bestrq_jax.models.weights import Skeleton, Weights
+from bestrq_jax.training.checkpoints import Checkpoints
+from bestrq_jax.training.devices import DTYPES, resolve_precision, with_shardings
+from bestrq_jax.training.run import Run, task_class
+
+
+class Saved(NamedTuple):
+    run: Run
+    config: ConfigDict
+    step: int
+    skeleton: Skeleton
+    weights: Weights
+
+    def model(self) -> Any:
+        return self.skeleton.bind(self.weights)
+
+
+def open_saved(
+    path: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    precision: str = "auto",
+    trust_code: bool = False,
+) -> Saved:
+    """The best checkpoint, unless `step` names another."""
+    run = Run(path)
+    config, checkpoints = run.config(), Checkpoints(run.checkpoints)
+    task = task_class(config.task, trust_code=trust_code)(config)
+    step = checkpoints.choose(step)
+    dtype = DTYPES[resolve_precision(precision)]
+    skeleton = Skeleton(lambda rngs: task.build_model(rngs, dtype))
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    weights = checkpoints.load(step, model=with_shardings(skeleton.shapes, here))["model"]
+    return Saved(run, config, step, skeleton, weights)

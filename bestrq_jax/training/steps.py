@@ -1,0 +1,172 @@
+"""The compiled functions of training: accumulate a call's gradients, apply them, evaluate.
+
+Each device adds up its own gradients over an update's calls, so the devices meet once an update.
+Sharded parameters are the exception: every call gathers them and scatters their gradients.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, UInt32
+from ml_collections import ConfigDict
+
+from bestrq_jax.data.loader import TALLY
+from bestrq_jax.models.weights import Skeleton, Weights, weights_of
+from bestrq_jax.tasks.protocol import Keys, Metric, Task
+from bestrq_jax.training.devices import AXIS, DTYPES, Devices, resolve_precision, with_shardings
+from bestrq_jax.training.optimiser import Optimiser, OptimiserState
+
+
+class Sums(NamedTuple):
+    """What calls add up besides gradients."""
+
+    metrics: dict[str, Metric]
+    tally: Float[Array, "*devices tallied"]
+
+
+class Outcome(NamedTuple):
+    """What the host learns of an update; the same on every process."""
+
+    sums: Sums
+    requests: Float[Array, " kinds"]
+    """The sum of what each device's process asked for."""
+    gradient_norm: Float[Array, ""]
+    counters: dict[str, Array]
+
+
+class Steps:
+    def __init__(self, task: Task, config: ConfigDict, devices: Devices) -> None:
+        self.task, self.devices = task, devices
+        self.optimiser = optimiser = Optimiser.of(config)
+        self.precision = precision = resolve_precision(config.train.precision)
+        self.scaled, shard = precision == "fp16", config.train.shard
+        self._build = lambda rngs: task.build_model(rngs, DTYPES[precision])
+        self.skeleton = Skeleton(self._build)
+        params, frozen = self.skeleton.partition(self.skeleton.shapes)
+        self._axes = {
+            name: devices.split_axis(like.shape) if shard else None for name, like in params.items()
+        }
+        self._placed = {name: devices.along(axis) for name, axis in self._axes.items()}
+        # A device's own gradient of a whole parameter is one slice of a stack.
+        self._summed = {name: devices.along(axis or 0) for name, axis in self._axes.items()}
+        self._placed_weights = self._placed | dict.fromkeys(frozen, devices.replicated)
+        state = jax.eval_shape(optimiser.initial_state, params)
+        self._placed_state = dict.fromkeys(state, devices.replicated)
+        self._placed_state.update(mu=self._placed, nu=self._placed)
+        self.abstract_weights = with_shardings(self.skeleton.shapes, self._placed_weights)
+        self.abstract_state = with_shardings(state, self._placed_state)
+
+        self.initial_weights = jax.jit(self._initial_weights, out_shardings=self._placed_weights)
+        self.initial_state = jax.jit(
+            lambda: optimiser.initial_state(params), out_shardings=self._placed_state
+        )
+        self.zero_gradients = jax.jit(self._zero_gradients, out_shardings=self._summed)
+        self.accumulate = jax.jit(self._accumulate, donate_argnames="gradients")
+        self.evaluate = jax.jit(self._evaluate)
+        self.apply = jax.jit(
+            self._apply,
+            donate_argnames=("params", "state", "gradients"),
+            out_shardings=(self._placed, self._placed_state, self._summed, devices.replicated),
+        )
+
+    def put(self, weights: Mapping[str, Any]) -> Weights:
+        """Places weights that every process holds alike, or that are in place already."""
+        return jax.device_put(dict(weights), self._placed_weights)
+
+    def _initial_weights(self, seed: UInt32[Array, ""]) -> Weights:
+        return weights_of(self._build(nnx.Rngs(jax.random.key(seed))))
+
+    def _zero_gradients(self) -> Weights:
+        stacked = {
+            name: (self.devices.count,) * (axis is None) for name, axis in self._axes.items()
+        }
+        shapes = self.skeleton.shapes
+        return {name: jnp.zeros(lead + shapes[name].shape) for name, lead in stacked.items()}
+
+    def _on_each_device(self, function: Any, inputs: tuple, outputs: Any) -> Any:
+        inputs, outputs = jax.tree.map(lambda sharding: sharding.spec, (inputs, outputs))
+        return jax.shard_map(
+            function, mesh=self.devices.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
+
+    def _sums(self, weights: Weights, batch: Mapping[str, Array], keys: Keys | None) -> Sums:
+        whole = {
+            name: value if axis is None else lax.all_gather(value, AXIS, axis=axis, tiled=True)
+            for name, value in weights.items()
+            for axis in [self._axes.get(name)]
+        }
+        return Sums(self.task.loss(self.skeleton.bind(whole), batch, keys), batch[TALLY].sum(0))
+
+    def _accumulate(
+        self,
+        weights: Weights,
+        gradients: Weights,
+        batch: Mapping[str, Array],
+        loss_scale: Float[Array, ""],
+        where: UInt32[Array, " 3"],
+    ) -> tuple[Weights, Sums]:
+        """`where` is the seed, the step and the call's number. The sums stay on their devices."""
+
+        def on_device(
+            weights: Weights, gradients: Weights, batch: Any, loss_scale: Array, where: Array
+        ) -> tuple[Weights, Sums]:
+            update = jax.random.fold_in(jax.random.key(where[0]), where[1])
+            call = jax.random.fold_in(update, where[2] * self.devices.count + lax.axis_index(AXIS))
+
+            def loss(params: Weights) -> tuple[Array, Sums]:
+                sums = self._sums(weights | params, batch, Keys(update, call))
+                return sums.metrics["loss"].total * (loss_scale if self.scaled else 1), sums
+
+            new, sums = jax.grad(loss, has_aux=True)(self.skeleton.partition(weights)[0])
+            return jax.tree.map(jnp.add, gradients, new), jax.tree.map(lambda x: x[None], sums)
+
+        by_row, same = self.devices.by_row, self.devices.replicated
+        inputs = (self._placed_weights, self._summed, by_row, same, same)
+        mapped = self._on_each_device(on_device, inputs, (self._summed, by_row))
+        return mapped(weights, gradients, batch, loss_scale, where)
+
+    def _evaluate(self, weights: Weights, batch: Mapping[str, Array]) -> Sums:
+        def on_device(weights: Weights, batch: Any) -> Sums:
+            return lax.psum(self._sums(weights, batch, None), AXIS)
+
+        inputs = (self._placed_weights, self.devices.by_row)
+        return self._on_each_device(on_device, inputs, self.devices.replicated)(weights, batch)
+
+    def _apply(
+        self,
+        params: Weights,
+        state: OptimiserState,
+        gradients: Weights,
+        sums: Sums,
+        requests: Float[Array, "devices kinds"],
+        rate: Float[Array, ""],
+    ) -> tuple[Weights, OptimiserState, Weights, Outcome]:
+        """Also returns cleared gradients, in the buffers of the spent ones."""
+        stacked = {name: gradients[name] for name, axis in self._axes.items() if axis is None}
+        reduce = self._on_each_device(
+            lambda own: lax.psum(jax.tree.map(lambda x: x[0], own), AXIS),
+            (self.devices.by_row,),
+            self.devices.replicated,
+        )
+        reduced, sums, requests = reduce((stacked, sums, requests))
+        loss = sums.metrics["loss"]
+        divisor = loss.weight * (state["loss_scale"] if self.scaled else 1)
+        means = jax.tree.map(lambda total: total / divisor, gradients | reduced)
+        # An update of filler rows alone is skipped too, but says nothing about the loss scale.
+        scaled = self.scaled & (loss.weight > 0)
+        params, state, norm = self.optimiser.update(
+            params, state, means, loss.total, rate, scaled=scaled
+        )
+        counters = {name: state[name] for name in ("loss_scale", "skipped", "skipped_in_a_row")}
+        return params, state, self._zero_gradients(), Outcome(sums, requests, norm, counters)
+
+
+def add_on_host(total: Sums | None, more: Sums) -> Sums:
+    """In float64, so that long sums stay exact."""
+    more = jax.tree.map(lambda x: np.asarray(x, np.float64), more)
+    return more if total is None else jax.tree.map(np.add, total, more)

@@ -1,0 +1,169 @@
+"""Starting or resuming a run: everything around the loop."""
+
+import math
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bestrq_jax import console
+from bestrq_jax.audio.reading import SAMPLE_RATE
+from bestrq_jax.data.corpus import Corpus
+from bestrq_jax.data.loader import Layout, Loader
+from bestrq_jax.data.plan import TrainingPlan
+from bestrq_jax.models.weights import Weights, weights_of
+from bestrq_jax.tasks.protocol import Task
+from bestrq_jax.training import cluster, datasets, lineage
+from bestrq_jax.training.checkpoints import Checkpoints, Progress
+from bestrq_jax.training.config import Request
+from bestrq_jax.training.devices import Devices
+from bestrq_jax.training.evaluation import Evaluation
+from bestrq_jax.training.loop import Loop, last_step
+from bestrq_jax.training.memory import fit_seconds, layout_of
+from bestrq_jax.training.metrics_log import MetricsLog, read_metrics
+from bestrq_jax.training.optimiser import OptimiserState
+from bestrq_jax.training.run import Run, task_class
+from bestrq_jax.training.signals import StopRequest
+from bestrq_jax.training.steps import Steps
+
+
+def train(
+    request: Request, workdir: Path, *, command: str = "", stop: StopRequest | None = None
+) -> bool:
+    """Returns whether the run is finished; if not, it was stopped and has been saved."""
+    run, config, stop = Run(workdir), request.config, stop or StopRequest()
+    checkpoints = Checkpoints(run.checkpoints)
+    datasets.make_absolute(config)
+    with ExitStack() as stack:
+        if cluster.is_leader():
+            stack.enter_context(run.locked())
+            steps = _build(request, run)
+            _establish(request, run, steps.task, command)
+        cluster.meet("established")
+        if not cluster.is_leader():
+            steps = _build(request, run)
+        corpora = datasets.reopen(run, config)
+        plan = datasets.training_plan(corpora["train"], config)
+        saved = checkpoints.steps()
+        progress = checkpoints.progress(saved[-1]) if saved else Progress()
+        end = last_step(progress, plan, config)
+        tested = any(line["split"] == "test" for line in read_metrics(run))
+        if progress.step >= end and (tested or "test" not in corpora):
+            limit = "train.steps" if progress.step >= config.train.steps else "train.epochs"
+            _say(f"{run.path} is finished, at step {progress.step:,}. To go on, raise {limit}.")
+            return True
+
+        _describe_data(run, steps, corpora)
+        validate = Evaluation(corpora["valid"], steps, config)
+        test = Evaluation(corpora["test"], steps, config) if "test" in corpora else None
+        plans = [plan, validate.plan, *([test.plan] if test else [])]
+        config.train.seconds_per_device = fit_seconds(steps, plans, config.train.seconds_per_device)
+        layout = layout_of(plan, config.train.seconds_per_device, steps.devices)
+        _describe_plan(plan, layout, progress, end)
+        weights, state = _starting_point(run, config, steps, progress if saved else None)
+        cluster.meet("read")
+        log = None
+        if cluster.is_leader():
+            config.train.precision = steps.precision
+            run.write_config(config)
+            log = MetricsLog(run, progress.step)
+
+        loader = Loader(corpora["train"], plan, steps.task, layout, steps.devices.place)
+        loop = Loop(
+            config, steps, plan, loader, validate, checkpoints, log, stop, weights, state, progress
+        )
+        del weights, state
+        stop.defer()
+        silent = nullcontext(lambda amount=1, note="": None)
+        with console.progress("training", end, progress.step) if log else silent as advance:
+            loop.run(advance)
+        cluster.meet("saved")
+        step = loop.progress.step
+        del loop
+        if step < end:
+            _say(f"Stopped at step {step:,}. Run the same command to resume.")
+            return False
+        best = checkpoints.choose()
+        if test:
+            scores = test(checkpoints.load(best, model=steps.abstract_weights)["model"])
+            if log:
+                log.write(step, "test", scores)
+        _say(f"Finished at step {step:,}. The best checkpoint in {run.path} is step {best:,}.")
+        return True
+
+
+def _build(request: Request, run: Run) -> Steps:
+    """The task and its compiled functions, with the sizes of any weights that the run took over."""
+    config = request.config
+    kind = task_class(config.task, trust_code=True)
+    if Checkpoints(run.checkpoints).steps():
+        # The run that the weights first came from may be gone by now.
+        if config.init_from or run.meta().get("imported"):
+            lineage.inherit(request, kind, run)
+    elif config.init_from:
+        lineage.inherit(request, kind, Run(config.init_from))
+    return Steps(kind(config), config, Devices())
+
+
+def _establish(request: Request, run: Run, task: Task, command: str) -> None:
+    """Checks a run that has begun against the request, or else begins it."""
+    config, checkpoints = request.config, Checkpoints(run.checkpoints)
+    has_work = run.meta_file.exists() and bool(checkpoints.steps() or read_metrics(run))
+    if has_work and run.config().data.train:
+        lineage.refuse_changes(run, config)
+    else:
+        # An imported run has weights, but no data yet.
+        imported = run.meta().get("imported") if has_work else None
+        run.claim(config=request.name, presets=request.presets, command=command, imported=imported)
+        datasets.freeze(run, config, task)
+    checkpoints.recover()
+
+
+def _starting_point(
+    run: Run, config: ConfigDict, steps: Steps, progress: Progress | None
+) -> tuple[Weights, OptimiserState]:
+    if progress is not None:
+        items = Checkpoints(run.checkpoints).load(
+            progress.step, model=steps.abstract_weights, optimiser=steps.abstract_state
+        )
+        weights, state = items["model"], items["optimiser"]
+    elif config.init_from:
+        parent = Checkpoints(Run(config.init_from).checkpoints)
+        weights = parent.load(parent.choose(), model=steps.abstract_weights)["model"]
+        state = steps.initial_state()
+    else:
+        weights, state = steps.initial_weights(np.uint32(config.seed)), steps.initial_state()
+    model = steps.skeleton.bind(weights)
+    steps.task.start(model, run.assets)
+    return steps.put(weights_of(model)), state
+
+
+def _say(message: str) -> None:
+    if cluster.is_leader():
+        console.say(message)
+
+
+def _describe_data(run: Run, steps: Steps, corpora: dict[str, Corpus]) -> None:
+    shapes = steps.skeleton.shapes
+    parameters = sum(math.prod(shapes[name].shape) for name in steps.skeleton.trained)
+    _say(f"run:      {run.path}")
+    _say(f"devices:  {steps.devices}, {steps.precision}")
+    for split, corpus in corpora.items():
+        audio = f"{len(corpus):,} utterances, {datasets.duration(corpus.seconds)}"
+        bad = f"; {len(corpus.left_out):,} files left out" * (
+            split == "train" or bool(corpus.left_out)
+        )
+        _say(f"{split + ':':10}{audio}{bad}")
+    _say(f"model:    {parameters:,} parameters")
+
+
+def _describe_plan(plan: TrainingPlan, layout: Layout, progress: Progress, end: int) -> None:
+    seconds = plan.seconds_per_epoch / plan.updates_per_epoch
+    shapes = zip(layout.rows, plan.buckets, strict=True)
+    batches = ", ".join(f"{rows} x {bucket.longest / SAMPLE_RATE:.1f} s" for rows, bucket in shapes)
+    resumed = f", resuming after step {progress.step:,}" if progress.step else ""
+    _say(
+        f"updates:  {end:,} of about {seconds:,.0f} s, {plan.updates_per_epoch:,} an epoch{resumed}"
+    )
+    _say(f"batches:  {batches} on a device")
