@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 import soundfile
 
-from bestrq_jax.audio.headers import is_truncated
+from bestrq_jax.audio.headers import TRUNCATED, length_problem
 from bestrq_jax.errors import UserError
 
 _BLOCK_FRAMES = 2**19
@@ -39,7 +39,7 @@ class Decoder(Protocol):
     channels: int
     # Frames by which programs disagree about the length of such a file.
     delay: int
-    # Whether the encoding can hold NaN.
+    # Whether it is floating-point PCM, which can hold NaN.
     is_float: bool
 
     def count_frames(self) -> int:
@@ -62,8 +62,8 @@ def open_decoder(path: Path) -> Iterator[Decoder]:
         if status.st_size == 0:
             raise BadAudio(path, "is empty")
         with path.open("rb") as file:
-            if is_truncated(file.fileno(), status.st_size):
-                raise BadAudio(path, "is truncated: it ends before its header says")
+            if problem := length_problem(file.fileno(), status.st_size):
+                raise BadAudio(path, problem)
             with _open_libsndfile(path) or _open_ffmpeg(path, file) as decoder:
                 yield decoder
     except FileNotFoundError:
@@ -82,10 +82,16 @@ def pcm_to_float(samples: np.ndarray) -> np.ndarray:
     return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
+class _SoundFile(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        # Else soundfile seeks after each read to where it already is, which in FLAC is a search.
+        return False
+
+
 class _Libsndfile:
     delay = 0
 
-    def __init__(self, sound: soundfile.SoundFile) -> None:
+    def __init__(self, sound: _SoundFile) -> None:
         self._sound = sound
         self.rate: int = sound.samplerate
         self.channels: int = sound.channels
@@ -110,7 +116,7 @@ class _Libsndfile:
         while left > 0:
             block = self._sound.read(min(left, _BLOCK_FRAMES), "float32", always_2d=True)
             if not len(block):
-                return
+                raise BadAudio(os.fsdecode(self._sound.name), TRUNCATED)
             left -= len(block)
             yield block
 
@@ -120,10 +126,11 @@ def _open_libsndfile(path: Path) -> _Libsndfile | None:
     if path.suffix.lower() in (".mp3", ".raw"):
         return None
     try:
-        sound = soundfile.SoundFile(os.fsencode(path.absolute()))
+        sound = _SoundFile(os.fsencode(path.absolute()))
     except soundfile.LibsndfileError:
         return None
-    if 0 < sound.frames < _UNKNOWN_LENGTH and sound.seekable() and "MPEG" not in sound.subtype:
+    knows_length = 0 < sound.frames < _UNKNOWN_LENGTH and soundfile.SoundFile.seekable(sound)
+    if knows_length and "MPEG" not in sound.subtype:
         return _Libsndfile(sound)
     sound.close()
     return None
@@ -131,7 +138,6 @@ def _open_libsndfile(path: Path) -> _Libsndfile | None:
 
 class _FFmpeg:
     delay = 2304
-    is_float = False
 
     def __init__(self, path: Path, container: Any) -> None:
         self._path = path
@@ -145,6 +151,7 @@ class _FFmpeg:
             raise BadAudio(path, "holds no samples")
         self.rate: int = self._first.sample_rate
         self.channels: int = self._first.layout.nb_channels
+        self.is_float = self._stream.codec_context.name.startswith("pcm_f")
         self._frames_a_tick = float(self._stream.time_base * self.rate)
 
     def count_frames(self) -> int:
@@ -219,7 +226,7 @@ class _FFmpeg:
                 if not self._is_mp3 or damaged > _DAMAGED_MP3_FRAMES:
                     raise
         if end is not None and end * self._stream.time_base < self._declared_seconds() - 0.25:
-            raise BadAudio(self._path, "is truncated: it ends before its header says")
+            raise BadAudio(self._path, TRUNCATED)
 
     def _declared_seconds(self) -> float:
         """The length in the header, for containers in which it is no estimate."""

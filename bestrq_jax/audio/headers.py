@@ -1,4 +1,4 @@
-"""What a file's header promises, and whether the file is long enough to keep that promise.
+"""What a file's header promises, and whether the file keeps that promise.
 
 The decoders return a truncated WAV, AIFF, SPHERE, Ogg or MP3 file shorter without a word, and
 libsndfile takes several times longer to open a file than its header takes to read.
@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 _HEAD_BYTES = 4096
 # Programs that write to a pipe cannot know the size, and put 0 or nearly 2 or 4 GiB in its place.
-_PLACEHOLDER_SIZES = (range(0x7EFF_F000, 0x8000_1000), range(0xFFFF_F000, 0x1_0000_0000))
+_PLACEHOLDER_SIZES = (range(1), range(0x7EFF_F000, 0x8000_1000), range(0xFFFF_F000, 0x1_0000_0000))
 _LARGEST_OGG_PAGE = 65_307
+
+TRUNCATED = "is truncated: it ends before its header says"
 
 
 class Header(NamedTuple):
@@ -32,16 +34,23 @@ def plain_header(descriptor: int, size: int) -> Header | None:
         encoding, channels, rate, _, width, bits = struct.unpack_from("<HHIIHH", head, 20)
         start, promised = _chunk(descriptor, b"data", "<")
         is_integer = encoding == 1 and bits in (8, 16, 24, 32) and width * 8 == channels * bits
-        if is_integer and rate and 0 < width <= promised <= size - start:
+        is_whole = 0 < width <= promised and 0 <= size - start - promised <= _HEAD_BYTES
+        if is_integer and rate and is_whole:
             return Header(promised // width, rate, channels)
     return None
 
 
-def is_truncated(descriptor: int, size: int) -> bool:
+def length_problem(descriptor: int, size: int) -> str | None:
+    """Why a decoder would give less than the whole recording, if the header shows it."""
     head = os.pread(descriptor, _HEAD_BYTES, 0)
     if head.startswith(b"OggS"):
-        return _ends_inside_an_ogg_page(descriptor, size)
-    return _promised_bytes(descriptor, head) > size
+        return _ogg_problem(descriptor, size, head)
+    end = _promised_bytes(descriptor, head)
+    # A recorder that dies leaves the size that it last wrote. Chunks, tags or zeros may follow.
+    goes_on = end and head.startswith(b"RIFF") and size - end > _HEAD_BYTES
+    if goes_on and not re.match(rb"\0?[\w ]{3}|\0+\Z", os.pread(descriptor, _HEAD_BYTES, end)):
+        return "goes on after its header says; repair it with `ffmpeg -ignore_length 1`"
+    return TRUNCATED if end > size else None
 
 
 def _complete_flac(descriptor: int, size: int, head: bytes) -> Header | None:
@@ -101,10 +110,14 @@ def _chunk(descriptor: int, name: bytes, byte_order: str) -> tuple[int, int]:
     return 0, 0
 
 
-def _ends_inside_an_ogg_page(descriptor: int, size: int) -> bool:
+def _ogg_problem(descriptor: int, size: int, head: bytes) -> str | None:
     tail = os.pread(descriptor, _LARGEST_OGG_PAGE, max(size - _LARGEST_OGG_PAGE, 0))
     at = tail.rfind(b"OggS\0")
     if at < 0 or at + 27 > len(tail):
-        return True
+        return TRUNCATED
+    serial = tail[at + 14 : at + 18]
+    # Each stream announces itself on a page at the start, unless it was appended to another.
+    if not re.search(rb"OggS\0\x02.{8}" + re.escape(serial), head, re.DOTALL):
+        return "is several Ogg streams in a row; convert it to FLAC"
     body = at + 27 + tail[at + 26]
-    return body + sum(tail[at + 27 : body]) > len(tail)
+    return TRUNCATED if body + sum(tail[at + 27 : body]) > len(tail) else None

@@ -33,6 +33,8 @@ AUDIO_SUFFIXES = (
 # A duration may be typed to a tenth of a second; the two ends of a segment, to a hundredth.
 DURATION_SLACK = SAMPLE_RATE // 10
 SEGMENT_SLACK = SAMPLE_RATE // 50
+# Corpora hold positions in 32 bits, which is 74 hours.
+MOST_SAMPLES = 2**32 - 1
 _RATES = range(1000, 768_001)
 _MOST_CHANNELS = 32
 _Count = TypeVar("_Count", int, np.ndarray)
@@ -54,8 +56,9 @@ def probe(path: str | Path) -> Header:
                 frames = decoder.count_frames()
             header = Header(frames, decoder.rate, decoder.channels)
     _check_rate(path, header.rate)
-    if model_samples(header.frames, header.rate) == 0:
-        raise BadAudio(path, "holds no samples")
+    samples = model_samples(header.frames, header.rate)
+    if not 0 < samples <= MOST_SAMPLES:
+        raise BadAudio(path, "is longer than 74 hours; split it" if samples else "holds no samples")
     return header
 
 
@@ -86,7 +89,7 @@ def read_blocks(
     `start` and `samples` count at 16 kHz. With `samples`, exactly that many come back. `to_end`
     says that the file should end there too, so that a wrong duration never crops it.
     """
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)
     with open_decoder(path) as decoder:
         _check_rate(path, decoder.rate)
         slack = DURATION_SLACK if to_end else SEGMENT_SLACK
@@ -188,7 +191,7 @@ def _mono_blocks(
     if problem := _channel_problem(decoder.channels, channel):
         raise BadAudio(path, problem)
     for block in decoder.blocks(first, wanted):
-        if not np.isfinite(block).all():
+        if decoder.is_float and not np.isfinite(block).all():
             raise BadAudio(path, "holds NaN or infinite samples")
         yield _mono(block, channel)
 

@@ -16,8 +16,6 @@ from bestrq_jax.data.origin import Origin, recognise
 from bestrq_jax.errors import UserError
 
 FORMAT_VERSION = 1
-# `start` is held in 32 bits, which is 74 hours.
-MOST_SAMPLES = 2**32 - 1
 _SAMPLED_FILES = 32
 _NUMBERS = ("samples", "start", "window", "to_end", "source")
 

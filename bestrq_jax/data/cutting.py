@@ -13,9 +13,10 @@ import filelock
 from bestrq_jax.audio.reading import AUDIO_SUFFIXES, SAMPLE_RATE, BadAudio
 from bestrq_jax.console import progress, warn
 from bestrq_jax.data.corpus import LeftOut
-from bestrq_jax.data.files import map_in_threads, remove_partials, usable_cores
+from bestrq_jax.data.files import remove_partials
 from bestrq_jax.data.folders import find_audio
 from bestrq_jax.data.origin import sampled_content
+from bestrq_jax.data.parallel import map_in_order, usable_cores
 from bestrq_jax.data.pieces import (
     Annotation,
     piece_path,
@@ -170,7 +171,7 @@ class _Cutter:
     def run(self, names: list[str], workers: int) -> CutReport:
         report = CutReport()
         with progress("cutting", len(names)) as advance:
-            for job in map_in_threads(self._work, self._jobs(names), workers):
+            for job in map_in_order(self._work, self._jobs(names), workers):
                 advance()
                 if isinstance(job, BadAudio):
                     warn(f"left out {job}")

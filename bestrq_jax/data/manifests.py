@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bestrq_jax.audio.reading import (
+    MOST_SAMPLES,
     SAMPLE_RATE,
     SEGMENT_SLACK,
     BadAudio,
     model_samples,
     probe,
 )
-from bestrq_jax.data.corpus import MOST_SAMPLES, LeftOut, Listing, spread
+from bestrq_jax.data.corpus import LeftOut, Listing, spread
 from bestrq_jax.data.folders import default_ids
 from bestrq_jax.data.measuring import measure
 from bestrq_jax.data.origin import Origin
@@ -34,6 +35,8 @@ def list_manifest(origin: Origin, cache: Path | None, verify: bool) -> Listing:
     if not len(sheet):
         raise UserError(f"{path} lists no utterances.")
     sheet.require(pc.not_equal(sheet.columns["wav"], ""), "wav", "is empty. Name an audio file")
+    has_nul = pc.match_substring_regex(sheet.columns["wav"], r"\x00")
+    sheet.require(pc.invert(has_nul), "wav", "holds a NUL character")
     _check_files_are_there(origin, sheet)
     spans = _Spans(sheet)
     _check_durations(origin, sheet, spans)
@@ -178,7 +181,9 @@ def _measure_rows(listing: Listing, spans: _Spans, cache: Path | None) -> None:
     """Completes the unsure rows from their files, and leaves out those that cannot be right."""
     origin, rows = listing.origin, np.flatnonzero(spans.unsure)
     files = listing.text["wav"].filter(spans.unsure).combine_chunks().dictionary_encode()
-    found = measure(files.dictionary, origin.resolve, cache, origin.describe())
+    found = measure(
+        files.dictionary, lambda name: str(origin.resolve(name)), cache, origin.describe()
+    )
     file = files.indices.to_numpy()
     length, rate = found.samples[file], np.maximum(found.rate[file], 1)
     start, to_end = listing.start[rows].astype(np.int64), listing.to_end[rows]

@@ -13,15 +13,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bestrq_jax.audio.reading import BadAudio, model_samples, probe
+from bestrq_jax.audio.reading import model_samples
 from bestrq_jax.console import progress
-from bestrq_jax.data.corpus import MOST_SAMPLES
-from bestrq_jax.data.files import atomic, map_in_threads, usable_cores
+from bestrq_jax.data.files import atomic
+from bestrq_jax.data.parallel import map_in_order, usable_cores
+from bestrq_jax.data.probing import FIELDS, probe_files
 
-_FIELDS = ("size", "modified", "changed", "frames", "rate", "channels")
 _SAVE_SECONDS = 10
-_MOST_FILES_A_TASK = 256
-_MOST_THREADS = 16
+_MOST_FILES_A_TASK = 512
+_MOST_WORKERS = 16
+_FILES_FOR_PROCESSES = 20_000
 
 
 @dataclass(frozen=True)
@@ -45,33 +46,22 @@ class Measurements:
 
 
 def measure(
-    names: pa.Array, resolve: Callable[[str], str | Path], cache: Path | None, key: str
+    names: pa.Array, resolve: Callable[[str], str], cache: Path | None, key: str
 ) -> Measurements:
     """Probes each file, unless `cache` has it under `key` with the same size and times."""
     store = cache and _Store(cache / hashlib.sha256(os.fsencode(key)).hexdigest()[:16])
-    facts = store.recall(names) if store else np.zeros((len(names), len(_FIELDS)), np.int64)
+    facts = store.recall(names) if store else np.zeros((len(names), len(FIELDS)), np.int64)
     reasons: dict[int, str] = {}
-
-    def work(rows: slice) -> tuple[slice, bool]:
-        known = facts[rows].tolist()
-        found = []
-        for row, name in enumerate(names[rows].to_pylist()):
-            try:
-                found.append(_facts(resolve(name), known[row] if store else None))
-            except BadAudio as error:
-                reasons[rows.start + row] = error.reason
-                found.append([0] * len(_FIELDS))
-        facts[rows] = found
-        return rows, found != known
-
     saved = done = 0
     is_news, saved_at = False, time.monotonic()
-    threads = min(usable_cores(), _MOST_THREADS)
     with progress("scanning", len(names)) as advance:
         try:
-            for rows, differs in map_in_threads(work, _tasks(len(names), threads), threads):
-                advance(rows.stop - rows.start)
-                done, is_news = rows.stop, is_news or differs
+            for found, why in _probe_all(names, resolve, facts):
+                first, done = done, done + len(found)
+                is_news = is_news or not np.array_equal(found, facts[first:done])
+                facts[first:done] = found
+                reasons |= {first + row: reason for row, reason in why.items()}
+                advance(len(found))
                 if store and is_news and time.monotonic() - saved_at > _SAVE_SECONDS:
                     store.add(names[saved:done], facts[saved:done])
                     saved, saved_at = done, time.monotonic()
@@ -81,29 +71,23 @@ def measure(
             raise
     if store and is_news:
         store.replace(names, facts)
-    return Measurements(facts[:, 3], facts[:, 4], facts[:, 5], dict(sorted(reasons.items())))
+    return Measurements(facts[:, 3], facts[:, 4], facts[:, 5], reasons)
 
 
-def _tasks(files: int, threads: int) -> Iterator[slice]:
+def _probe_all(
+    names: pa.Array, resolve: Callable[[str], str], known: np.ndarray
+) -> Iterator[tuple[np.ndarray, dict[int, str]]]:
+    workers = min(usable_cores(), _MOST_WORKERS)
     # A few long recordings are shared out one by one; many clips go in bulk.
-    size = min(max(files // (64 * threads), 1), _MOST_FILES_A_TASK)
-    return (slice(first, min(first + size, files)) for first in range(0, files, size))
-
-
-def _facts(path: str | Path, known: list[int] | None) -> list[int]:
-    stamp = [0, 0, 0]
-    if known is not None:
-        try:
-            status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
-            stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        except OSError:
-            pass  # The probe will say why.
-        if known[3] and stamp == known[:3]:
-            return known
-    header = probe(path)
-    if model_samples(header.frames, header.rate) > MOST_SAMPLES:
-        raise BadAudio(path, "is longer than 74 hours; split it")
-    return [*stamp, *header]
+    size = min(max(len(names) // (64 * workers), 1), _MOST_FILES_A_TASK)
+    tasks = (
+        (list(map(resolve, names[at : at + size].to_pylist())), known[at : at + size])
+        for at in range(0, len(names), size)
+    )
+    # Reading a header is mostly Python, which threads do not share out. Processes take longer
+    # to start than a small scan takes to finish.
+    processes = workers > 1 and len(names) >= _FILES_FOR_PROCESSES
+    return map_in_order(probe_files, tasks, workers, processes=processes)
 
 
 class _Store:
@@ -113,7 +97,7 @@ class _Store:
         self._folder = folder
 
     def recall(self, names: pa.Array) -> np.ndarray:
-        facts = np.zeros((len(names), len(_FIELDS)), np.int64)
+        facts = np.zeros((len(names), len(FIELDS)), np.int64)
         tables = []
         for part in reversed(self._parts()):
             # A damaged part costs only the time to measure its files again.
@@ -122,12 +106,12 @@ class _Store:
         if tables:
             table = pa.concat_tables(tables)
             rows = pc.index_in(names, value_set=table["name"])
-            for column, name in enumerate(_FIELDS):
+            for column, name in enumerate(FIELDS):
                 facts[:, column] = table[name].take(rows).fill_null(0).to_numpy()
         return facts
 
     def add(self, names: pa.Array, facts: np.ndarray) -> None:
-        table = pa.table([names, *facts.T], names=["name", *_FIELDS])
+        table = pa.table([names, *facts.T], names=["name", *FIELDS])
         part = self._folder / f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}.arrow"
         with atomic(part) as partial, pa.ipc.new_file(str(partial), table.schema) as writer:
             writer.write_table(table)

@@ -86,13 +86,16 @@ def hold_out(corpus: Corpus) -> tuple[Corpus, Corpus]:
     target = min(int(total * HELD_OUT_SHARE), most)
     firsts = np.flatnonzero(np.r_[True, corpus.entry[1:] != corpus.entry[:-1], True])
     held = _choose(corpus.samples, firsts, target, largest=min(total // 4, most))
-    if not held.any():
-        held = _choose(corpus.samples, np.arange(len(corpus) + 1), target, largest=total)
+    if corpus.samples[held].sum() <= target // 2:
+        held = _choose(corpus.samples, np.arange(len(corpus) + 1), target, largest=total // 2)
     return corpus.take(~held), corpus.take(held)
 
 
 def _choose(samples: np.ndarray, edges: np.ndarray, target: int, largest: int) -> np.ndarray:
-    """A mask of groups of rows that fit in `target`, or else of the smallest up to `largest`."""
+    """A mask of the groups of rows that fit in `target`.
+
+    If they fill no more than half of it, the smallest other joins them, up to `largest` in all.
+    """
     groups = len(edges) - 1
     # Steps of the golden ratio spread any number of picks evenly over speakers and sources.
     step = round(groups * 0.618034)
@@ -107,10 +110,10 @@ def _choose(samples: np.ndarray, edges: np.ndarray, target: int, largest: int) -
         if size <= room:
             held[rows] = True
             room -= size
-        if size < smallest:
+        elif size < smallest:
             smallest, fallback = size, rows
         if room < target // 100:
             break
-    if room == target:
+    if target - room <= min(target // 2, largest - smallest):
         held[fallback] = True
     return held

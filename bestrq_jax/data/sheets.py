@@ -106,7 +106,7 @@ class _Csv:
     """Arrow parses the rows. Python's slower reader finds the header, and the line of a fault."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._rows = path, 0
         self._header_line, self._separator, self._names = self._find_header()
         for name in filter(None, self._names):
             if self._names.count(name) > 1:
@@ -119,8 +119,7 @@ class _Csv:
                 for column, cells in zip(chunks, self._tidy(batch), strict=True):
                     column.append(cells)
         except pa.ArrowInvalid as error:
-            # Arrow does not know the line. This raises at the first faulty one.
-            if sum(1 for _ in self._row_lines()):
+            if self._check_rows():
                 raise UserError(f"{self._path} is not valid CSV ({error}).") from None
         columns = {
             name: pa.chunked_array(column, pa.large_string())
@@ -173,8 +172,7 @@ class _Csv:
             # Searching the raw bytes first spares a clean file every slower step.
             raw = cells.buffers()[2].to_pybytes()
             if (b"\n" in raw or b"\r" in raw) and _any(cells, _SWALLOWED_ROW + r"|[\r\n]$"):
-                for _ in self._row_lines():
-                    pass
+                self._check_rows()
             if b'"' in raw:
                 # Arrow takes quotes for text if a space follows the separator.
                 cells = pc.replace_substring_regex(cells, r'^ +"([^"]*)"\s*$', r"\1")
@@ -185,6 +183,11 @@ class _Csv:
             filled |= pc.binary_length(cells).to_numpy() > 0
             columns.append(cells)
         return columns if filled.all() else [cells.filter(filled) for cells in columns]
+
+    def _check_rows(self) -> int:
+        """Counts the rows, or raises at the first faulty one, whose line Arrow does not know."""
+        self._rows = self._rows or sum(1 for _ in self._row_lines())
+        return self._rows
 
     def _row_lines(self) -> Iterator[int]:
         """The line on which each row starts. Raises at a row that is not well formed."""

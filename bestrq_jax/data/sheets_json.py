@@ -53,7 +53,8 @@ def _entries(path: Path) -> Iterator[tuple[str, Any]]:
         first = next((line for line in file if line.strip()), "")
         file.seek(0)
         # NeMo names its files of lines ".json" too.
-        if path.suffix.lower() != ".json" or not first or _is_utterance(first):
+        is_lines = path.suffix.lower() != ".json" or not first or _is_utterance(first)
+        if is_lines and not first.startswith("["):
             for number, line in enumerate(file, 1):
                 if line.strip():
                     yield f"line {number}", _decode(path, line.rstrip(), number)

@@ -129,6 +129,20 @@ def test_a_bad_file_is_named_with_its_reason(tmp_path, make, reason):
             function(tmp_path / "bad.wav")
 
 
+def test_audio_beyond_what_the_header_says_is_never_dropped_silently(tmp_path):
+    wav = write(tmp_path / "a.wav").read_bytes()
+    (tmp_path / "tagged.wav").write_bytes(wav + b"id3 \0\x20\0\0" + wav[:0x2000])
+    assert len(read_audio(tmp_path / "tagged.wav")) == 16000
+    (tmp_path / "crashed.wav").write_bytes(wav + wav[44:])
+    streams = [write(tmp_path / name).read_bytes() for name in ("a.ogg", "b.ogg")]
+    (tmp_path / "radio.ogg").write_bytes(b"".join(streams))
+    for function in (probe, read_audio):
+        with pytest.raises(BadAudio, match="goes on after its header says"):
+            function(tmp_path / "crashed.wav")
+        with pytest.raises(BadAudio, match="several Ogg streams"):
+            function(tmp_path / "radio.ogg")
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_mp3_without_a_length_tag_is_read_to_its_end(tmp_path, order):
     # Its first frames then suggest a length that is far too short, or far too long.

@@ -156,6 +156,12 @@ def test_a_files_windows_stay_on_one_side_if_they_can(of_lengths, files, shared)
     assert len(set(train.entry) & set(valid.entry)) == shared
 
 
+def test_one_short_clip_among_long_files_is_not_all_that_is_held_out(of_lengths):
+    corpus = of_lengths([48000] + [1800 * 16000] * 3)
+    corpus, _ = fit_durations(corpus, min_seconds=2, max_seconds=60, split_long=True)
+    assert hold_out(corpus)[1].seconds == pytest.approx(270, rel=0.15)
+
+
 def test_one_row_is_too_few_to_hold_out(of_lengths):
     with pytest.raises(UserError, match=r"data\.valid"):
         hold_out(of_lengths([16000]))

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import bestrq_jax.data
-from bestrq_jax.data import measuring
+from bestrq_jax.data import measuring, probing
 from bestrq_jax.data.sources import load_corpus
 from bestrq_jax.errors import UserError
 from tests.audio.sounds import halve, with_nan, write
@@ -94,9 +94,9 @@ def test_a_wrong_source_is_explained(tmp_path, monkeypatch, sources, message):
 @pytest.fixture
 def probed(monkeypatch):
     """The names of the files that scans open."""
-    names, probe = [], measuring.probe
+    names, probe = [], probing.probe
     monkeypatch.setattr(
-        measuring, "probe", lambda path: names.append(os.path.split(path)[1]) or probe(path)
+        probing, "probe", lambda path: names.append(os.path.split(path)[1]) or probe(path)
     )
     return names
 
@@ -118,20 +118,30 @@ def test_a_second_scan_opens_only_what_has_changed(tmp_path, probed):
 def test_an_interrupted_scan_carries_on(tmp_path, probed, monkeypatch):
     for number in range(6):
         write(tmp_path / f"audio/{number}.wav")
-    probe = measuring.probe
+    probe = probing.probe
 
     def interrupt_at_four(path):
         if path.endswith("4.wav"):
             raise KeyboardInterrupt
         return probe(path)
 
-    monkeypatch.setattr(measuring, "probe", interrupt_at_four)
+    monkeypatch.setattr(probing, "probe", interrupt_at_four)
     with pytest.raises(KeyboardInterrupt):
         load_corpus(f"{tmp_path}/audio", cache=tmp_path / "cache")
-    monkeypatch.setattr(measuring, "probe", probe)
+    monkeypatch.setattr(probing, "probe", probe)
     probed.clear()
     assert len(load_corpus(f"{tmp_path}/audio", cache=tmp_path / "cache")) == 6
     assert sorted(probed) == ["4.wav", "5.wav"]
+
+
+def test_worker_processes_find_what_threads_find(tmp_path, monkeypatch):
+    for number in range(1, 5):
+        write(tmp_path / f"{number}.flac", number)
+    halve(tmp_path / "3.flac")
+    expected = load_corpus(str(tmp_path))
+    monkeypatch.setattr(measuring, "_FILES_FOR_PROCESSES", 1)
+    found = load_corpus(str(tmp_path))
+    assert (list(found), found.left_out) == (list(expected), expected.left_out)
 
 
 def test_the_sample_corpus_is_as_its_readme_says():

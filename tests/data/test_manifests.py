@@ -74,6 +74,7 @@ def test_a_csv_gives_the_clean_result_however_it_was_saved(folder, form):
         ("m.json", "\ufeff" + json.dumps(SPEECHBRAIN, indent=2)),
         ("m.json", json.dumps(NEMO, indent=2)),
         ("m.json", "\n".join(map(json.dumps, NEMO))),
+        ("m.jsonl", json.dumps(NEMO)),
         ("m.jsonl", "\r\n\r\n".join(map(json.dumps, NEMO))),
     ],
 )
@@ -97,6 +98,7 @@ def test_data_root_can_be_elsewhere(folder, tmp_path):
         (CLEAN.replace("1.5", "1,5"), "line 2: 5 cells"),
         (CLEAN.replace("2.25", "nan"), 'line 3: duration "nan"'),
         ("Title\n" + CLEAN.replace("\n1e3,2.25", "\n\n,,,\n1e3,-2"), 'line 6: duration "-2"'),
+        (CLEAN.replace("b.flac", "b.flac\0"), "line 3: wav holds a NUL"),
         (CLEAN.replace("audio/b.flac", ""), "line 3: wav is empty"),
         (CLEAN.replace("1.5", "1500").replace("2.25", "2250"), "line 2: .* in seconds"),
         (CLEAN.replace("audio/", "$corpus/"), r"only variable .* \$data_root"),
@@ -186,6 +188,8 @@ def test_written_cells_read_back_unchanged(folder, cells):
 
 def test_a_manifest_means_what_it_means_to_speechbrain(shared_data):
     dataio = pytest.importorskip("speechbrain.dataio.dataio")
+    # Hypothesis asks every module for its file, which would make the lazy ones load, and fail.
+    pytest.importorskip("speechbrain.utils.importutils").LazyModule.__file__ = None
     manifest = shared_data / "an4/valid.csv"
     theirs = dataio.load_data_csv(manifest, {"data_root": str(manifest.parent.resolve())})
     ours = {
