@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from bestrq_jax.models.hashing import Seed, dropout
-from bestrq_jax.models.layers import KEPT, Linear, xavier_normal
+from bestrq_jax.models.layers import KEPT, Initialiser, Linear
 from bestrq_jax.models.primitives import matmul
 
 # Finite, so that a padded frame that sees nothing stays finite too.
@@ -37,15 +37,15 @@ def sinusoids(distances: int, width: int) -> Float[Array, "distances width"]:
 
 class RelativeAttention(nnx.Module):
     def __init__(
-        self, width: int, heads: int, *, dropout: float, dtype: DTypeLike, rngs: nnx.Rngs
+        self, width: int, heads: int, *, dropout: float, dtype: DTypeLike, init: Initialiser
     ) -> None:
         size = width // heads
         self.heads, self.dropout, self.dtype = heads, dropout, dtype
-        self.qkv = Linear(width, 3 * width, bias=False, dtype=dtype, rngs=rngs)
-        self.position = Linear(width, width, bias=False, dtype=dtype, rngs=rngs)
-        self.content_bias = xavier_normal(rngs, (heads, size), heads + size)
-        self.position_bias = xavier_normal(rngs, (heads, size), heads + size)
-        self.output = Linear(width, width, dtype=dtype, rngs=rngs)
+        self.qkv = Linear(width, 3 * width, bias=False, dtype=dtype, init=init)
+        self.position = Linear(width, width, bias=False, dtype=dtype, init=init)
+        self.content_bias = init.xavier_normal((heads, size), heads + size)
+        self.position_bias = init.xavier_normal((heads, size), heads + size)
+        self.output = Linear(width, width, dtype=dtype, init=init)
 
     def __call__(
         self,
@@ -81,14 +81,36 @@ class RelativeAttention(nnx.Module):
         heads, batch, time, size = queries.shape
         keys = len(distances)
         by_distance = self.position(distances).reshape(keys, heads, size).transpose(1, 2, 0)
-        # Columns run from the furthest frame behind to the furthest ahead, plus one unread.
-        behind, ahead = by_distance[..., :0:-1], by_distance[..., :time]
-        signed = jnp.concatenate([behind, ahead, ahead[..., :1]], axis=-1)
-        scores = matmul(queries.reshape(heads, -1, size), signed, self.dtype)
-        # Reading the rows one element short slides each a step further than the one above.
-        stride = keys + time - 1
-        flat = scores.reshape(heads, batch, -1)[..., time - 1 : time - 1 + time * stride]
-        return flat.reshape(heads, batch, time, stride)[..., :keys]
+        scores = matmul(queries.reshape(heads, -1, size), by_distance, self.dtype)
+        scores = scores.reshape(heads, batch, time, keys)
+        return by_key_square(scores) if keys == time else by_key(scores)
+
+
+def by_key(scores: Float[Array, "... query distance"]) -> Float[Array, "... query key"]:
+    """Gives each key the score of its distance from the query. Queries are the last keys."""
+    time, keys = scores.shape[-2:]
+    query = jnp.arange(time)[:, None]
+    index = query * keys + jnp.abs(query + keys - time - jnp.arange(keys))
+    return scores.reshape(*scores.shape[:-2], -1).at[..., index].get(mode="promise_in_bounds")
+
+
+def _by_key_backward(_: None, g: Array) -> tuple[Array]:
+    """Adds the two keys at each distance, where the gather's own gradient would scatter."""
+    *batch, time, _keys = g.shape
+    flat = jnp.pad(g.reshape(*batch, -1), [*[(0, 0)] * len(batch), (time, time)])
+
+    def slid(start: int) -> Array:
+        # Reading the rows one element long puts the diagonal in a column.
+        return flat[..., start : start + time * (time + 1)].reshape(*batch, time, time + 1)
+
+    query, distance = jnp.arange(time)[:, None], jnp.arange(time)
+    ahead = jnp.where(query + distance < time, slid(time)[..., :time], 0)
+    behind = jnp.where((distance > 0) & (distance <= query), slid(0)[..., :0:-1], 0)
+    return (ahead + behind,)
+
+
+by_key_square = jax.custom_vjp(by_key)
+by_key_square.defvjp(lambda scores: (by_key(scores), None), _by_key_backward)
 
 
 @jax.custom_jvp

@@ -13,7 +13,7 @@ from bestrq_jax.models.conformer import Chunks
 from bestrq_jax.models.encoder import SpeechEncoder
 from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.hashing import Seed
-from bestrq_jax.models.layers import Linear
+from bestrq_jax.models.layers import Initialiser, Linear
 from bestrq_jax.models.quantizer import Quantizer
 
 
@@ -29,10 +29,11 @@ class BestRQ(nnx.Module):
     def __init__(
         self, *, codes: int, code_size: int, dtype: DTypeLike, rngs: nnx.Rngs, **encoder: Any
     ) -> None:
-        self.encoder = SpeechEncoder(**encoder, dtype=dtype, rngs=rngs)
+        init = Initialiser(jax.random.bits(rngs.params()))
+        self.encoder = SpeechEncoder(**encoder, dtype=dtype, init=init)
         stacked = SUBSAMPLING * encoder["mels"]
-        self.quantizer = Quantizer(stacked, codes=codes, code_size=code_size, rngs=rngs)
-        self.head = Linear(encoder["width"], codes, xavier=False, dtype=dtype, rngs=rngs)
+        self.quantizer = Quantizer(stacked, codes=codes, code_size=code_size, init=init)
+        self.head = Linear(encoder["width"], codes, xavier=False, dtype=dtype, init=init)
 
     def features(
         self, audio: Float[Array, "batch samples"], samples: Int[Array, " batch"]
@@ -61,9 +62,7 @@ class BestRQ(nnx.Module):
         used = length_mask(mask.used, mask.positions.shape[1])
         hidden = jnp.zeros((batch, time // SUBSAMPLING), bool).at[rows, mask.positions].max(used)
         noisy = jnp.where(jnp.repeat(hidden, SUBSAMPLING, axis=1)[..., None], mask.noise, features)
-        encoded = self.encoder(
-            noisy, frames, chunks=chunks, seed=seed, skipped=skipped, aligned=True
-        )
+        encoded = self.encoder(noisy, frames, chunks=chunks, seed=seed, skipped=skipped)
         stacked = features.reshape(batch, time // SUBSAMPLING, -1)
         return self.head(encoded[rows, mask.positions]), self.quantizer(
             stacked[rows, mask.positions]

@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from bestrq_jax.audio.features import length_mask
 from bestrq_jax.models.attention import Memory, RelativeAttention, sinusoids
-from bestrq_jax.models.convolutions import depthwise_conv
-from bestrq_jax.models.hashing import Seed, dropout, fold
-from bestrq_jax.models.layers import KEPT, LayerNorm, Linear, torch_uniform, xavier_normal
+from bestrq_jax.models.depthwise import depthwise_conv
+from bestrq_jax.models.hashing import Seed, dropout, fold, random_bits
+from bestrq_jax.models.layers import KEPT, Initialiser, LayerNorm, Linear
 from bestrq_jax.models.primitives import gelu
 
 UNLIMITED = 2**30
@@ -64,12 +64,12 @@ class LayerState(NamedTuple):
 
 class FeedForward(nnx.Module):
     def __init__(
-        self, width: int, hidden: int, *, dropout: float, dtype: DTypeLike, rngs: nnx.Rngs
+        self, width: int, hidden: int, *, dropout: float, dtype: DTypeLike, init: Initialiser
     ) -> None:
         self.dropout = dropout
         self.norm = LayerNorm(width)
-        self.expand = Linear(width, hidden, dtype=dtype, rngs=rngs)
-        self.contract = Linear(hidden, width, dtype=dtype, rngs=rngs)
+        self.expand = Linear(width, hidden, dtype=dtype, init=init)
+        self.contract = Linear(hidden, width, dtype=dtype, init=init)
 
     def __call__(self, x: Array, seed: Seed | None) -> Array:
         hidden = dropout(gelu(self.expand(self.norm(x))), self.dropout, fold(seed, 0))
@@ -78,15 +78,15 @@ class FeedForward(nnx.Module):
 
 class Convolution(nnx.Module):
     def __init__(
-        self, width: int, taps: int, *, dropout: float, dtype: DTypeLike, rngs: nnx.Rngs
+        self, width: int, taps: int, *, dropout: float, dtype: DTypeLike, init: Initialiser
     ) -> None:
         self.dropout = dropout
         self.norm = LayerNorm(width)
-        self.expand = Linear(width, 2 * width, dtype=dtype, rngs=rngs)
-        self.kernel = xavier_normal(rngs, (taps, width), taps + taps * width)
-        self.bias = torch_uniform(rngs, (width,), taps)
+        self.expand = Linear(width, 2 * width, dtype=dtype, init=init)
+        self.kernel = init.xavier_normal((taps, width), taps + taps * width)
+        self.bias = init.torch_uniform((width,), taps)
         self.inner_norm = LayerNorm(width)
-        self.output = Linear(width, width, dtype=dtype, rngs=rngs)
+        self.output = Linear(width, width, dtype=dtype, init=init)
 
     def __call__(
         self, x: Array, context: Context, seed: Seed | None, before: Array | None
@@ -114,13 +114,13 @@ class ConformerLayer(nnx.Module):
         kernel: int,
         dropout: float,
         dtype: DTypeLike,
-        rngs: nnx.Rngs,
+        init: Initialiser,
     ) -> None:
-        self.first_ffn = FeedForward(width, ffn, dropout=dropout, dtype=dtype, rngs=rngs)
+        self.first_ffn = FeedForward(width, ffn, dropout=dropout, dtype=dtype, init=init)
         self.attention_norm = LayerNorm(width)
-        self.attention = RelativeAttention(width, heads, dropout=dropout, dtype=dtype, rngs=rngs)
-        self.convolution = Convolution(width, kernel, dropout=dropout, dtype=dtype, rngs=rngs)
-        self.second_ffn = FeedForward(width, ffn, dropout=dropout, dtype=dtype, rngs=rngs)
+        self.attention = RelativeAttention(width, heads, dropout=dropout, dtype=dtype, init=init)
+        self.convolution = Convolution(width, kernel, dropout=dropout, dtype=dtype, init=init)
+        self.second_ffn = FeedForward(width, ffn, dropout=dropout, dtype=dtype, init=init)
         self.norm = LayerNorm(width)
 
     def __call__(
@@ -157,15 +157,15 @@ class Conformer(nnx.Module):
         dropout: float,
         remat: bool,
         dtype: DTypeLike,
-        rngs: nnx.Rngs,
+        init: Initialiser,
     ) -> None:
-        def layer(key: Array) -> ConformerLayer:
+        def layer(seed: Seed) -> ConformerLayer:
             sizes = {"width": width, "heads": heads, "ffn": ffn, "kernel": kernel}
-            return ConformerLayer(**sizes, dropout=dropout, dtype=dtype, rngs=nnx.Rngs(key))
+            return ConformerLayer(**sizes, dropout=dropout, dtype=dtype, init=Initialiser(seed))
 
         self.depth, self.width, self.heads, self.kernel = layers, width, heads, kernel
         self.remat = remat
-        self.layers = jax.vmap(layer)(jax.random.split(rngs.params(), layers))
+        self.layers = jax.vmap(layer)(random_bits(init.seed(), (layers,)))
         self.norm = LayerNorm(width, epsilon=1e-6)
 
     def __call__(

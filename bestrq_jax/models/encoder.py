@@ -20,11 +20,11 @@ from bestrq_jax.models.conformer import (
 )
 from bestrq_jax.models.front_end import SUBSAMPLING, FrontEnd, FrontEndState
 from bestrq_jax.models.hashing import Seed, dropout, fold
-from bestrq_jax.models.layers import Linear
+from bestrq_jax.models.layers import Initialiser, Linear
 
 
 class StreamState(NamedTuple):
-    front_end: FrontEndState | None
+    front_end: FrontEndState
     layers: LayerState | None
     remembered: Int[Array, ""]
 
@@ -56,7 +56,7 @@ class SpeechEncoder(nnx.Module):
         dropout: float,
         remat: bool,
         dtype: DTypeLike,
-        rngs: nnx.Rngs,
+        init: Initialiser,
     ) -> None:
         _check_sizes(mels, width, heads, kernel)
         self.dropout = dropout
@@ -65,9 +65,9 @@ class SpeechEncoder(nnx.Module):
         )
         self.normaliser = Normaliser(mels, fixed=normalisation == "fixed")
         self.front_end = FrontEnd(
-            mels=mels, channels=conv_channels, dropout=dropout, dtype=dtype, rngs=rngs
+            mels=mels, channels=conv_channels, dropout=dropout, dtype=dtype, init=init
         )
-        self.projection = Linear(self.front_end.outputs, width, dtype=dtype, rngs=rngs)
+        self.projection = Linear(self.front_end.outputs, width, dtype=dtype, init=init)
         self.conformer = Conformer(
             layers=layers,
             width=width,
@@ -77,7 +77,7 @@ class SpeechEncoder(nnx.Module):
             dropout=dropout,
             remat=remat,
             dtype=dtype,
-            rngs=rngs,
+            init=init,
         )
 
     @property
@@ -101,15 +101,14 @@ class SpeechEncoder(nnx.Module):
         chunks: Chunks | None = None,
         seed: Seed | None = None,
         skipped: Bool[Array, " layers"] | None = None,
-        aligned: bool = False,
         all_layers: bool = False,
     ) -> Float[Array, "*layers batch time/4 width"]:
-        """`seed` turns dropout on. `aligned` promises that all `frames` are multiples of four.
+        """`seed` turns dropout on.
 
         `all_layers` stacks the first layer's input and every layer's output; the last of them is
         the usual result.
         """
-        x, _ = self.front_end(features, None if aligned else frames, fold(seed, 0))
+        x, _ = self.front_end(features, frames, fold(seed, 0))
         x = dropout(self.projection(x), self.dropout, fold(seed, 1))
         context = offline_context(encoder_frames(frames), x.shape[1], chunks)
         return self.conformer(

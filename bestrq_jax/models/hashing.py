@@ -1,6 +1,7 @@
 """Random numbers from an integer hash of each element's index and one seed word.
 
-Unlike `jax.random`, these fuse into the operation that uses them and cost nothing to recompute.
+Unlike `jax.random`, these fuse into the operation that uses them, so they are cheap to
+compile and to recompute.
 """
 
 import math
@@ -8,7 +9,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 Seed = UInt32[Array, ""]
 
@@ -22,29 +23,38 @@ def mix(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     return x ^ (x >> 16)
 
 
+def derive(seed: Seed, salt: int | Array) -> Seed:
+    """An unrelated seed."""
+    return mix(seed + (jnp.uint32(salt) + 1) * _GOLDEN)
+
+
 def fold(seed: Seed | None, salt: int | Array) -> Seed | None:
-    """An unrelated seed. None, which turns dropout off, stays None."""
-    return None if seed is None else mix(seed + (jnp.uint32(salt) + 1) * _GOLDEN)
+    """`derive` for dropout, which a seed of None turns off."""
+    return None if seed is None else derive(seed, salt)
 
 
 def random_bits(seed: UInt32[Array, "..."], shape: tuple[int, ...]) -> UInt32[Array, "..."]:
     """A longer first axis extends the result and leaves its start as it was."""
-    index = sum(
-        lax.broadcasted_iota(jnp.uint32, shape, axis)
-        * np.uint32(math.prod(shape[axis + 1 :]) * int(_GOLDEN) % 2**32)
-        for axis in range(len(shape))
-    )
-    return mix(seed + index)
+    return mix(seed + lax.iota(jnp.uint32, math.prod(shape)) * _GOLDEN).reshape(shape)
+
+
+def random_signed(seed: Seed, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """Uniform between -1 and 1."""
+    # Two seeds' bits are one sequence from two starts; mixing again makes them unrelated.
+    bits = mix(random_bits(seed, shape) ^ seed)
+    # Odd multiples of 2**-23 are exact in fp32 and never reach either end.
+    return ((bits >> 8) | 1).astype(jnp.int32).astype(jnp.float32) * 2.0**-23 - 1
 
 
 def random_normal(seed: Seed, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    # Odd multiples of 2**-23 are exact in fp32 and never reach ±1.
-    uniform = ((random_bits(seed, shape) >> 8) | 1).astype(jnp.float32) * 2.0**-23 - 1
-    return math.sqrt(2) * lax.erf_inv(uniform)
+    return math.sqrt(2) * lax.erf_inv(random_signed(seed, shape))
+
+
+def chance(seed: Seed, probability: float, shape: tuple[int, ...]) -> Bool[Array, "..."]:
+    return random_bits(seed, shape) < np.uint32(probability * 2**32)
 
 
 def dropout(x: Float[Array, "..."], rate: float, seed: Seed | None) -> Float[Array, "..."]:
     if seed is None or rate == 0:
         return x
-    keep = random_bits(seed, x.shape) >= np.uint32(rate * 2**32)
-    return jnp.where(keep, x * (1 / (1 - rate)), 0)
+    return jnp.where(chance(seed, rate, x.shape), 0, x * (1 / (1 - rate)))

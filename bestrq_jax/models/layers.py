@@ -1,6 +1,7 @@
 """Linear and normalising layers, initialised as the recipe's are."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,28 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from bestrq_jax.models.hashing import Seed, derive, random_normal, random_signed
 from bestrq_jax.models.primitives import project
 
 KEPT = "kept"
 """Names the results that the backward pass keeps. It recomputes the cheap ones between them."""
 
 
-def torch_uniform(rngs: nnx.Rngs, shape: tuple[int, ...], fan_in: int) -> nnx.Param:
-    bound = 1 / math.sqrt(fan_in)
-    return nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-bound, maxval=bound))
+class Initialiser:
+    """Draws a model's first weights, each tensor from its own seed."""
 
+    def __init__(self, seed: Seed) -> None:
+        self._seed, self._drawn = seed, 0
 
-def xavier_normal(rngs: nnx.Rngs, shape: tuple[int, ...], fans: int) -> nnx.Param:
-    return nnx.Param(math.sqrt(2 / fans) * jax.random.normal(rngs.params(), shape))
+    def seed(self) -> Seed:
+        self._drawn += 1
+        return derive(self._seed, self._drawn)
+
+    def torch_uniform(self, shape: tuple[int, ...], fan_in: int) -> nnx.Param:
+        return nnx.Param(random_signed(self.seed(), shape) / math.sqrt(fan_in))
+
+    def xavier_normal(self, shape: tuple[int, ...], fans: int) -> nnx.Param:
+        return nnx.Param(math.sqrt(2 / fans) * random_normal(self.seed(), shape))
 
 
 class Linear(nnx.Module):
@@ -34,14 +44,14 @@ class Linear(nnx.Module):
         bias: bool = True,
         xavier: bool = True,
         dtype: DTypeLike,
-        rngs: nnx.Rngs,
+        init: Initialiser,
     ) -> None:
         shape = (inputs, outputs)
         self.dtype = dtype
         self.kernel = (
-            xavier_normal(rngs, shape, sum(shape)) if xavier else torch_uniform(rngs, shape, inputs)
+            init.xavier_normal(shape, sum(shape)) if xavier else init.torch_uniform(shape, inputs)
         )
-        self.bias = torch_uniform(rngs, (outputs,), inputs) if bias else None
+        self.bias = init.torch_uniform((outputs,), inputs) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         y = checkpoint_name(project(x, self.kernel[...], self.dtype), KEPT)
@@ -49,7 +59,7 @@ class Linear(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    """Normalises jointly over the last axes, whose sizes are `shape`."""
+    """Normalises over the last axis, which holds all the elements of `shape`."""
 
     def __init__(self, *shape: int, epsilon: float = 1e-5) -> None:
         self.epsilon = epsilon
@@ -57,11 +67,25 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape))
 
     def __call__(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        scale, bias = self.scale[...].ravel(), self.bias[...].ravel()
-        return _layer_norm(x.reshape(-1, len(scale)), scale, bias, self.epsilon).reshape(x.shape)
+        return _standardise(x, self.epsilon) * self.scale[...].ravel() + self.bias[...].ravel()
 
 
-def _layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
-    centred = x - checkpoint_name(x.mean(-1, keepdims=True), KEPT)
-    variance = checkpoint_name(jnp.square(centred).mean(-1, keepdims=True), KEPT)
-    return centred * lax.rsqrt(variance + epsilon) * scale + bias
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _standardise(x: Array, epsilon: float) -> Array:
+    return _standardise_forward(x, epsilon)[0]
+
+
+def _standardise_forward(x: Array, epsilon: float) -> tuple[Array, tuple[Array, Array]]:
+    centred = x - x.mean(-1, keepdims=True)
+    inverse = lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+    standard, inverse = checkpoint_name((centred * inverse, inverse), KEPT)
+    return standard, (standard, inverse)
+
+
+def _standardise_backward(epsilon: float, saved: tuple[Array, Array], g: Array) -> tuple[Array]:
+    standard, inverse = saved
+    along = (g * standard).mean(-1, keepdims=True)
+    return (inverse * (g - g.mean(-1, keepdims=True) - standard * along),)
+
+
+_standardise.defvjp(_standardise_forward, _standardise_backward)

@@ -1,10 +1,13 @@
 """BEST-RQ's targets: a frozen random projection, then the nearest of some random codes."""
 
-import jax
+import math
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from bestrq_jax.models.hashing import random_normal, random_signed
+from bestrq_jax.models.layers import Initialiser
 from bestrq_jax.models.primitives import argmax
 
 
@@ -13,10 +16,10 @@ class Frozen(nnx.Variable):
 
 
 class Quantizer(nnx.Module):
-    def __init__(self, inputs: int, *, codes: int, code_size: int, rngs: nnx.Rngs) -> None:
-        xavier = jax.nn.initializers.xavier_uniform()
-        self.projection = Frozen(xavier(rngs.params(), (inputs, code_size)))
-        rows = jax.random.normal(rngs.params(), (codes, code_size))
+    def __init__(self, inputs: int, *, codes: int, code_size: int, init: Initialiser) -> None:
+        xavier = math.sqrt(6 / (inputs + code_size))
+        self.projection = Frozen(xavier * random_signed(init.seed(), (inputs, code_size)))
+        rows = random_normal(init.seed(), (codes, code_size))
         self.codebook = Frozen(rows / jnp.linalg.norm(rows, axis=1, keepdims=True))
 
     def __call__(self, stacked: Float[Array, "*batch inputs"]) -> Int[Array, "*batch"]:

@@ -19,10 +19,10 @@ from bestrq_jax.models.bestrq import BestRQ, Mask
 from bestrq_jax.models.conformer import UNLIMITED, Chunks
 from bestrq_jax.models.encoder import encoder_frames, make_filterbank
 from bestrq_jax.models.front_end import SUBSAMPLING
-from bestrq_jax.models.hashing import random_normal
+from bestrq_jax.models.hashing import chance, random_normal
 from bestrq_jax.models.primitives import argmax, cross_entropy
 from bestrq_jax.tasks import checks, feature_statistics
-from bestrq_jax.tasks.protocol import Keys, Metric
+from bestrq_jax.tasks.protocol import Metric, Seeds
 
 _FEATURES = ("mels", "window_ms", "hop_ms", "floor")
 _SIZES = ("conv_channels", "layers", "width", "heads", "ffn", "kernel", "codes", "code_size")
@@ -95,7 +95,7 @@ class Pretraining:
         return size, left if rng.random() < options.left_limit_probability else UNLIMITED
 
     def loss(
-        self, model: BestRQ, batch: Mapping[str, Array], keys: Keys | None
+        self, model: BestRQ, batch: Mapping[str, Array], seeds: Seeds | None
     ) -> dict[str, Metric]:
         options = self.options
         features, frames = model.features(batch["audio"], batch["samples"])
@@ -104,16 +104,16 @@ class Pretraining:
         chunks = seed = skipped = None
         if options.chunk_probability > 0:
             chunks = Chunks(batch["chunk_size"], batch["left_chunks"])
-        if keys is not None:
-            seed = jax.random.bits(keys.call)
+        if seeds is not None:
+            seed = seeds.call
             if options.layer_drop > 0:
-                skipped = jax.random.bernoulli(keys.update, options.layer_drop, (options.layers,))
+                skipped = chance(seeds.update, options.layer_drop, (options.layers,))
         logits, targets = model(features, frames, mask, chunks=chunks, seed=seed, skipped=skipped)
 
         used = length_mask(mask.used, targets.shape[1]).astype(jnp.float32)
         weight = used.sum()
         metrics = {"loss": Metric((cross_entropy(logits, targets) * used).sum(), weight)}
-        if keys is None:
+        if seeds is None:
             predicted = argmax(logits)
             metrics["accuracy"] = Metric(((predicted == targets) * used).sum(), weight)
             for name, codes in (("targets", targets), ("predictions", predicted)):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from bestrq_jax.data.corpus import Corpus, Utterance
+from bestrq_jax.models.hashing import Seed
 
 
 class Metric(NamedTuple):
@@ -20,12 +21,15 @@ class Metric(NamedTuple):
     weight: Any
 
 
-class Keys(NamedTuple):
-    """Randomness for training. What belongs to one row is drawn in `Task.load` instead."""
+class Seeds(NamedTuple):
+    """Randomness for training, as words that `jax.random.key` also takes.
 
-    update: PRNGKeyArray
+    What belongs to one row is drawn in `Task.load` instead.
+    """
+
+    update: Seed
     """The same for all of an update's calls and devices."""
-    call: PRNGKeyArray
+    call: Seed
     """Different for each call and device."""
 
 
@@ -62,5 +66,7 @@ class Task(Protocol):
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Module: ...
 
-    def loss(self, model: Any, batch: Mapping[str, Array], keys: Keys | None) -> dict[str, Metric]:
-        """Metrics, of which `loss` is minimised. Validation passes no `keys`."""
+    def loss(
+        self, model: Any, batch: Mapping[str, Array], seeds: Seeds | None
+    ) -> dict[str, Metric]:
+        """Metrics, of which `loss` is minimised. Validation passes no `seeds`."""

@@ -16,8 +16,9 @@ from jaxtyping import Array, Float, UInt32
 from ml_collections import ConfigDict
 
 from bestrq_jax.data.loader import TALLY
+from bestrq_jax.models.hashing import derive, mix
 from bestrq_jax.models.weights import Skeleton, Weights, weights_of
-from bestrq_jax.tasks.protocol import Keys, Metric, Task
+from bestrq_jax.tasks.protocol import Metric, Seeds, Task
 from bestrq_jax.training.devices import AXIS, DTYPES, Devices, resolve_precision, with_shardings
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
 
@@ -94,13 +95,13 @@ class Steps:
             function, mesh=self.devices.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
-    def _sums(self, weights: Weights, batch: Mapping[str, Array], keys: Keys | None) -> Sums:
+    def _sums(self, weights: Weights, batch: Mapping[str, Array], seeds: Seeds | None) -> Sums:
         whole = {
             name: value if axis is None else lax.all_gather(value, AXIS, axis=axis, tiled=True)
             for name, value in weights.items()
             for axis in [self._axes.get(name)]
         }
-        return Sums(self.task.loss(self.skeleton.bind(whole), batch, keys), batch[TALLY].sum(0))
+        return Sums(self.task.loss(self.skeleton.bind(whole), batch, seeds), batch[TALLY].sum(0))
 
     def _accumulate(
         self,
@@ -115,11 +116,11 @@ class Steps:
         def on_device(
             weights: Weights, gradients: Weights, batch: Any, loss_scale: Array, where: Array
         ) -> tuple[Weights, Sums]:
-            update = jax.random.fold_in(jax.random.key(where[0]), where[1])
-            call = jax.random.fold_in(update, where[2] * self.devices.count + lax.axis_index(AXIS))
+            update = derive(mix(where[0]), where[1])
+            call = derive(derive(update, where[2]), lax.axis_index(AXIS))
 
             def loss(params: Weights) -> tuple[Array, Sums]:
-                sums = self._sums(weights | params, batch, Keys(update, call))
+                sums = self._sums(weights | params, batch, Seeds(update, call))
                 return sums.metrics["loss"].total * (loss_scale if self.scaled else 1), sums
 
             new, sums = jax.grad(loss, has_aux=True)(self.skeleton.partition(weights)[0])

@@ -1,39 +1,9 @@
-"""The encoder's two kinds of convolution, written as products, which XLA runs faster."""
+"""The Conformer's depthwise convolution, as shifted products, which XLA runs faster."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
-
-from bestrq_jax.models.primitives import project
-
-
-def halving_conv(
-    x: Float[Array, "batch time freq cin"], kernel: Float[Array, "3 3 cin cout"], dtype: DTypeLike
-) -> Float[Array, "batch time/2 freq/2 cout"]:
-    """Stride 2 over even sizes, where only the first row and column need their reflection."""
-    batch, time, freq, channels = x.shape
-    outputs = kernel.shape[-1]
-    if channels < outputs:
-        x = jnp.pad(x, ((0, 0), (1, 0), (1, 0), (0, 0)), mode="reflect")
-        taps = [x[:, i : i + time : 2, j : j + freq : 2] for i in range(3) for j in range(3)]
-        return project(jnp.concatenate(taps, axis=-1), kernel.reshape(-1, outputs), dtype)
-
-    # Patches of a wide input would be larger than the input. Instead each 2 x 2 cell is read once,
-    # and gives its part of four outputs: its own, and the next in time, frequency and both.
-    cells = x.reshape(batch, time // 2, 2, freq // 2, 2 * channels).swapaxes(2, 3)
-    kernel = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(2, 2, 2, 2, channels, -1)
-    kernel = kernel.transpose(1, 3, 4, 0, 2, 5).reshape(4 * channels, 4 * outputs)
-    parts = project(cells.reshape(*cells.shape[:3], -1), kernel, dtype)
-    both, later, higher, own = jnp.split(parts, 4, axis=-1)
-    return own + _passed_on(higher, 2) + _passed_on(later + _passed_on(both, 2), 1)
-
-
-def _passed_on(part: Array, axis: int) -> Array:
-    # Index -1 reflects to index 1, so the first cell stands in for the one before it.
-    first, rest = (lax.slice_in_dim(part, 0, stop, axis=axis) for stop in (1, -1))
-    return jnp.concatenate([first, rest], axis)
 
 
 @jax.custom_vjp
