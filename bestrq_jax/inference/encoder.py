@@ -1,0 +1,78 @@
+"""A run's speech encoder as compiled functions: one for batches, one for a stream's chunks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from bestrq_jax.errors import UserError
+from bestrq_jax.inference.view import Chunking, Layers
+from bestrq_jax.models.conformer import Chunks
+from bestrq_jax.models.encoder import SpeechEncoder, StreamState
+from bestrq_jax.models.front_end import SUBSAMPLING
+from bestrq_jax.models.weights import Weights
+from bestrq_jax.training.saved import Saved
+
+
+class CompiledEncoder:
+    def __init__(self, saved: Saved) -> None:
+        self.module: SpeechEncoder = getattr(saved.model(), "encoder", None)  # type: ignore[assignment]
+        if not isinstance(self.module, SpeechEncoder):
+            raise UserError(f"the model of {saved.run.path} has no speech encoder.")
+        self.depth, self.width = self.module.conformer.depth, self.module.conformer.width
+        self.stride = SUBSAMPLING * self.module.filterbank.hop
+        self._skeleton, self._weights = saved.skeleton, saved.weights
+        # The weights are arguments: as constants, they would be copied into every compilation.
+        self._encode = jax.jit(self._trace_encode, static_argnames="layers")
+        self._step = jax.jit(self._trace_step, static_argnames="layers")
+
+    def frames(self, samples: int) -> int:
+        return samples // self.stride + 1
+
+    def encode(
+        self, audio: Any, samples: Any, *, chunking: Chunking | None, layers: Layers
+    ) -> Float[Array, "batch *layers time width"]:
+        return self._encode(self._weights, audio, samples, chunking, layers=layers)
+
+    def step(
+        self, audio: Any, frames: int, state: StreamState, *, layers: Layers
+    ) -> tuple[Float[Array, "*layers time width"], StreamState]:
+        """Encodes the whole windows of `audio`, of which the first `frames` are real."""
+        return self._step(self._weights, audio, frames, state, layers=layers)
+
+    def initial_state(self, past: int) -> StreamState:
+        # Placed like the states that come back from `step`, so that those compile nothing new.
+        place = next(iter(self._weights.values())).sharding
+        return jax.device_put(self.module.initial_state(1, past), place)
+
+    def _trace_encode(
+        self,
+        weights: Weights,
+        audio: Float[Array, "batch samples"],
+        samples: Int[Array, " batch"],
+        chunking: Chunking | None,
+        layers: Layers,
+    ) -> Array:
+        encoder = self._skeleton.bind(weights).encoder
+        chunks = chunking and Chunks(*(jnp.full(len(audio), size) for size in chunking))
+        skipped = None
+        if layers.stacked and layers.number is not None:
+            skipped = jnp.arange(self.depth) >= layers.number
+        features, frames = encoder.features(audio, samples)
+        return layers.pick(
+            encoder(features, frames, chunks=chunks, skipped=skipped, all_layers=layers.stacked)
+        )
+
+    def _trace_step(
+        self,
+        weights: Weights,
+        audio: Float[Array, " samples"],
+        frames: Int[Array, ""],
+        state: StreamState,
+        layers: Layers,
+    ) -> tuple[Array, StreamState]:
+        encoder = self._skeleton.bind(weights).encoder
+        features = encoder.normaliser(encoder.filterbank.decibels(audio[None]), frames[None])
+        encoded, state = encoder.step(features, frames[None], state, all_layers=layers.stacked)
+        return layers.pick(encoded)[0], state

@@ -1,0 +1,163 @@
+"""`load`, and what a loaded run can do."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
+from bestrq_jax.errors import UserError
+from bestrq_jax.inference.adapting import adaptation_command
+from bestrq_jax.inference.clips import Audio, gather, gather_named
+from bestrq_jax.inference.embedding import Embedder
+from bestrq_jax.inference.encoder import CompiledEncoder
+from bestrq_jax.inference.npy import write_npy
+from bestrq_jax.inference.streaming import Stream
+from bestrq_jax.inference.view import Chunking, Layer, Layers
+from bestrq_jax.inference.windows import WINDOW_SECONDS
+from bestrq_jax.training.devices import DTYPES
+from bestrq_jax.training.saved import Saved, open_saved
+
+
+class Written(NamedTuple):
+    files: list[Path]
+    seconds: float
+    left_out: int
+
+
+class Model:
+    """A trained speech encoder.
+
+    A task that adds a method takes its input with `gather`, hands its compiled function to
+    `run_batches`, and returns through `Inputs.arrange`.
+    """
+
+    def __init__(self, saved: Saved) -> None:
+        self.saved = saved
+        self._encoder = CompiledEncoder(saved)
+        self.layers, self.width = self._encoder.depth, self._encoder.width
+        self.frame_seconds = self._encoder.stride / SAMPLE_RATE
+        self.can_stream = self._encoder.module.causal
+
+    def __repr__(self) -> str:
+        where = f"{self.saved.run.path} at step {self.saved.step:,}"
+        return f"<Model of {self.layers} layers of width {self.width}, from {where}>"
+
+    def embed(
+        self,
+        audio: Audio,
+        sample_rate: int = SAMPLE_RATE,
+        *,
+        layer: Layer = -1,
+        chunk_size: int | None = None,
+        left_chunks: int | None = None,
+        channel: int | None = None,
+        root: str | None = None,
+        window_seconds: float = WINDOW_SECONDS,
+        batch_seconds: float | None = None,
+    ) -> Any:
+        """Float32 frames of shape (frames, width), or (layers + 1, frames, width) for "all".
+
+        A file or an array gives one array, and a list of them a list. Folders and manifests give
+        a dict by name, without the files that are bad. `sample_rate` is that of the arrays.
+        """
+        embedder = self._embedder(layer, chunk_size, left_chunks, window_seconds, batch_seconds)
+        inputs = gather(audio, sample_rate=sample_rate, channel=channel, root=root)
+        results = {}
+        for index, blocks in embedder(inputs.clips):
+            try:
+                results[index] = np.concatenate(list(blocks), axis=-2)
+            except BadAudio as error:
+                inputs.leave_out(error)
+        return inputs.arrange(results)
+
+    def embed_to_folder(
+        self,
+        audio: Audio,
+        out: str | os.PathLike[str],
+        *,
+        layer: Layer = -1,
+        chunk_size: int | None = None,
+        left_chunks: int | None = None,
+        channel: int | None = None,
+        root: str | None = None,
+        window_seconds: float = WINDOW_SECONDS,
+        batch_seconds: float | None = None,
+    ) -> Written:
+        """`embed` of files, folders and manifests into `.npy` files, in bounded memory."""
+        embedder = self._embedder(layer, chunk_size, left_chunks, window_seconds, batch_seconds)
+        folder = _output_folder(out)
+        inputs = gather_named(audio, channel=channel, root=root)
+        assert inputs.names is not None
+        files = {}
+        for index, blocks in embedder(inputs.clips):
+            path = folder / f"{inputs.names[index]}.npy"
+            try:
+                write_npy(path, embedder.shape(inputs.clips[index]), blocks)
+                files[index] = path
+            except BadAudio as error:
+                inputs.leave_out(error)
+            except OSError as error:
+                raise UserError(
+                    f"cannot write {path}: {error.strerror or error}. The {len(files):,} files"
+                    " before it are whole."
+                ) from error
+        return Written(
+            [files[index] for index in sorted(files)],
+            sum(inputs.clips[index].samples for index in files) / SAMPLE_RATE,
+            inputs.left_out + len(inputs.clips) - len(files),
+        )
+
+    def stream(
+        self,
+        *,
+        chunk_size: int = 8,
+        left_chunks: int = 16,
+        sample_rate: int = SAMPLE_RATE,
+        layer: Layer = -1,
+    ) -> Stream:
+        """A stream whose frames are those of `embed` with the same chunk size and left context."""
+        if not self.can_stream:
+            raise UserError(
+                f"{self.saved.run.path} cannot stream, as its features depend on the whole"
+                f" utterance. Adapt it, then load the new run:\n  {adaptation_command(self.saved)}"
+            )
+        chunking = Chunking.choose(chunk_size, left_chunks)
+        return Stream(self._encoder, chunking, Layers.choose(layer, self.layers), sample_rate)
+
+    def _embedder(
+        self,
+        layer: Layer,
+        chunk_size: int | None,
+        left_chunks: int | None,
+        window_seconds: float,
+        batch_seconds: float | None,
+    ) -> Embedder:
+        if chunk_size is None and left_chunks is not None:
+            raise UserError("left_chunks counts chunks, so it needs a chunk_size. Give both.")
+        chunking = None if chunk_size is None else Chunking.choose(chunk_size, left_chunks)
+        layers = Layers.choose(layer, self.layers)
+        return Embedder(self._encoder, layers, chunking, window_seconds, batch_seconds)
+
+
+def load(
+    run: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    precision: str = "auto",
+    trust_code: bool = False,
+) -> Model:
+    """A run's best checkpoint, or the one of `step`, on the first device."""
+    if precision not in ("auto", *DTYPES):
+        raise UserError(f"precision is {precision!r}. Give auto, {', '.join(DTYPES)}.")
+    return Model(open_saved(run, step=step, precision=precision, trust_code=trust_code))
+
+
+def _output_folder(out: str | os.PathLike[str]) -> Path:
+    if not os.fspath(out):
+        raise UserError("the output folder's name is empty. Is a shell variable unset?")
+    folder = Path(out).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder for the outputs.")
+    return folder
