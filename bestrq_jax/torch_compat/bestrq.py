@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from bestrq_jax.errors import UserError
 from bestrq_jax.models.attention import frequencies, sinusoids
 from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.torch_compat.table import (
@@ -15,10 +14,9 @@ from bestrq_jax.torch_compat.table import (
     Constant,
     Layout,
     Pair,
-    Shape,
     Shaped,
     Table,
-    describe,
+    common_size,
     layer_norm,
     linear,
     under,
@@ -108,27 +106,25 @@ TABLE = Table(
 
 def sizes_of(tensors: Arrays, source: str) -> dict[str, Any]:
     """The config's sizes, by key, of the model that `tensors` belong to."""
+    indices = {found[1] for key in tensors if (found := re.match(rf"{_LAYERS}\.(\d+)\.", key))}
 
-    def shape(key: str, rank: int) -> Shape:
-        if key not in tensors:
-            raise UserError(f"{source} lacks {describe(key)}. It is incomplete or of another kind.")
-        if tensors[key].ndim != rank or not tensors[key].size:
-            raise UserError(f"{source}: {describe(key)} cannot be {tensors[key].shape}.")
-        return tensors[key].shape
+    def size(axis: int, *keys: str) -> int:
+        each = [key.format(layer=layer) for layer in sorted(indices) or [0] for key in keys]
+        return common_size(tensors, each, axis, source)
 
-    _, first = shape("model.0.convblock_0.convs.norm_0.norm.weight", 2)
-    bands, second = shape("model.0.convblock_1.convs.norm_0.norm.weight", 2)
-    ffn, width = shape(f"{_LAYERS}.0.ffn_module1.1.ffn.0.weight", 2)
-    codes, code_size = shape("quantizer.CB", 2)
-    layers = {found[1] for key in tensors if (found := re.match(rf"{_LAYERS}\.(\d+)\.", key))}
+    def both(module: str) -> tuple[str, str]:
+        return f"{module}.weight", f"{module}.bias"
+
+    norms = [both(f"model.0.convblock_{block}.convs.norm_0.norm") for block in range(2)]
+    layer = f"{_LAYERS}.{LAYER}"
     return {
-        "model.mels": SUBSAMPLING * bands,
-        "model.conv_channels": (first, second),
-        "model.layers": len(layers),
-        "model.width": width,
-        "model.heads": shape(f"{_LAYERS}.0.mha_layer.pos_bias_u", 2)[1],
-        "model.ffn": ffn,
-        "model.kernel": shape(f"{_LAYERS}.0.convolution_module.conv.weight", 3)[2],
-        "model.codes": codes,
-        "model.code_size": code_size,
+        "model.mels": SUBSAMPLING * size(0, *norms[1]),
+        "model.conv_channels": (size(1, *norms[0]), size(1, *norms[1])),
+        "model.layers": len(indices),
+        "model.width": size(0, *both(f"{layer}.norm1.norm")),
+        "model.heads": size(1, f"{layer}.mha_layer.pos_bias_u", f"{layer}.mha_layer.pos_bias_v"),
+        "model.ffn": size(0, *both(f"{layer}.ffn_module1.1.ffn.0")),
+        "model.kernel": size(2, f"{layer}.convolution_module.conv.weight"),
+        "model.codes": size(0, "quantizer.CB", "linear.w.bias"),
+        "model.code_size": size(1, "quantizer.CB", "quantizer.P"),
     }

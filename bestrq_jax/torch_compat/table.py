@@ -20,6 +20,7 @@ LAYER = "{layer}"
 """Stands for the index in a key, where our array stacks all layers on its first axis."""
 
 _NAMED_AT_MOST = 3
+_WRONG_KIND = "It is incomplete, or of another kind of model."
 
 
 class Layout(NamedTuple):
@@ -132,9 +133,23 @@ def by_file(tensors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return files
 
 
+def common_size(tensors: Arrays, keys: Sequence[str], axis: int, source: str) -> int:
+    """The size that `keys` share on `axis`. Asking several keeps one bad tensor from setting it."""
+    holders: dict[int, list[str]] = {}
+    for key in keys:
+        if key in tensors and tensors[key].ndim > axis and tensors[key].size:
+            holders.setdefault(tensors[key].shape[axis], []).append(key)
+    if not holders:
+        raise UserError(f"{source} has no usable {describe(keys[0])}. {_WRONG_KIND}")
+    if len(holders) > 1:
+        shapes = [f"{describe(key)} is {tensors[key].shape}" for key, *_ in holders.values()]
+        raise UserError(f"{source} holds tensors that do not fit together: {_some(shapes)}.")
+    return next(iter(holders))
+
+
 def describe(key: str) -> str:
     file, _, inner = key.partition(".")
-    return f"{file}'s {inner}"
+    return f"{inner} (in {file})"
 
 
 def _require_names(
@@ -145,7 +160,7 @@ def _require_names(
     faults = [f"lacks {_some(missing)}"] * bool(missing)
     faults += [f"has the unknown {_some(extra)}"] * bool(extra)
     if faults:
-        raise UserError(f"{source} {', and '.join(faults)}. It is incomplete or of another kind.")
+        raise UserError(f"{source} {', and '.join(faults)}. {_WRONG_KIND}")
 
 
 def _some(items: Sequence[str]) -> str:

@@ -10,6 +10,8 @@ import soundfile
 from bestrq_jax.models.conformer import UNLIMITED, Chunks
 from bestrq_jax.models.weights import Skeleton
 from bestrq_jax.tasks.pretraining import Pretraining
+from bestrq_jax.training.checkpoints import Checkpoints, Progress
+from bestrq_jax.training.run import Run
 
 TOLERANCE = 1e-4
 
@@ -38,6 +40,24 @@ def drawn_weights(skeleton):
     weights["encoder.normaliser.mean"] = 20 * weights["encoder.normaliser.mean"] - 25
     weights["encoder.normaliser.std"] = 5 * weights["encoder.normaliser.std"] + 15
     return weights
+
+
+def save_run(path, config, weights, losses=None):
+    """A run that was never trained. The checkpoint of step n has n added to the head's bias."""
+    run = Run(path)
+    run.claim(config="bestrq", presets=[], command="")
+    run.write_config(config)
+    checkpoints = Checkpoints(run.checkpoints)
+    for step, loss in (losses or {0: None}).items():
+        model = weights | {"head.bias": weights["head.bias"] + step}
+        checkpoints.save(Progress(step, step, loss), model=model)
+    checkpoints.wait()
+    return path
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def our_chunks(chunks):
