@@ -76,6 +76,7 @@ def get_config() -> ConfigDict:
 
 PRESETS = {
     "small": {
+        "data.buckets": 8,
         "model.width": 144,
         "model.heads": 4,
         "model.layers": 4,

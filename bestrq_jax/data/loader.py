@@ -23,6 +23,8 @@ TALLIED = ("seconds", "rows", "utterances", "bad")
 
 CALLS_AHEAD = 4
 _MAX_THREADS = 16
+# What a call costs besides its rows, as a share of a full one. It weighs calls against filler.
+_CALL_OVERHEAD = 0.1
 
 
 class RowMaker(Protocol):
@@ -51,10 +53,14 @@ class Call(NamedTuple):
 
 
 def rows_per_device(bucket: Bucket, seconds_per_device: float, devices: int) -> int:
-    """Spreads a full group evenly over the fewest calls that hold it."""
+    """The count within `seconds_per_device` at which a full group costs least."""
     most = max(1, round(seconds_per_device * SAMPLE_RATE) // bucket.longest)
-    calls = -(-bucket.rows // (most * devices))
-    return -(-bucket.rows // (calls * devices))
+
+    def cost(rows: int) -> float:
+        calls = -(-bucket.rows // (rows * devices))
+        return calls * (rows + _CALL_OVERHEAD * most)
+
+    return min(range(1, most + 1), key=cost)
 
 
 def cut_into_calls(groups: list[Group], layout: Layout) -> list[Group]:

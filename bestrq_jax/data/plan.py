@@ -13,7 +13,9 @@ from jaxtyping import Float, Int
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.buckets import fit_buckets
 
-_TRAINING_PADDING = 0.045
+_TRAINING_PADDING = 0.04
+# A remainder is shared out in pieces of this many rows, as each cut can add filler rows.
+_PIECE_ROWS = 8
 # Validation is short, so compiling another shape soon costs more than its padding.
 _EVALUATION_PADDING, _EVALUATION_BUCKETS = 0.2, 4
 
@@ -63,6 +65,14 @@ class EvaluationPlan:
         return self._groups
 
 
+class _Span(NamedTuple):
+    """A stretch of a bucket's shuffled rows."""
+
+    bucket: int
+    start: int
+    stop: int
+
+
 class _Pool(NamedTuple):
     """The rows of one source in one bucket, and how many of them an epoch takes."""
 
@@ -93,9 +103,9 @@ class TrainingPlan:
         edges, bucket_of = fit_buckets(samples, most_buckets, _TRAINING_PADDING)
         self.buckets: list[Bucket] = []
         self._pools: list[list[_Pool]] = []
-        self._whole: list[tuple[int, int, int]] = []
+        self._whole: list[_Span] = []
         repeats = None if weights is None else _repeats(samples, source, weights)
-        spare_rows, spare_seconds = [], []
+        spare = []
         for bucket, edge in enumerate(edges):
             pools = _pools(np.flatnonzero(bucket_of == bucket), samples, source, repeats)
             rows = sum(pool.quota for pool in pools)
@@ -103,10 +113,11 @@ class TrainingPlan:
             size = max(1, round(seconds_per_update / mean))
             self._pools.append(pools)
             self.buckets.append(Bucket(edge, min(size, rows)))
-            self._whole += [(bucket, i * size, (i + 1) * size) for i in range(rows // size)]
-            spare_rows += [(bucket, place) for place in range(rows - rows % size, rows)]
-            spare_seconds += [mean] * (rows % size)
-        self._mixed = _share_out(spare_rows, np.array(spare_seconds), seconds_per_update)
+            self._whole += [_Span(bucket, i * size, (i + 1) * size) for i in range(rows // size)]
+            for start in range(rows - rows % size, rows, _PIECE_ROWS):
+                stop = min(start + _PIECE_ROWS, rows)
+                spare.append((_Span(bucket, start, stop), mean * (stop - start)))
+        self._mixed = _share_out(spare, seconds_per_update)
         self.updates_per_epoch = len(self._whole) + len(self._mixed)
         self.rows_per_epoch = sum(pool.quota for pools in self._pools for pool in pools)
         self.seconds_per_epoch = sum(pool.seconds for pools in self._pools for pool in pools)
@@ -164,18 +175,15 @@ def _pools(
     return pools
 
 
-def _share_out(
-    rows: list[tuple[int, int]], seconds: np.ndarray, seconds_per_update: float
-) -> list[list[tuple[int, int, int]]]:
-    """Cuts (bucket, place) pairs into equal updates of (bucket, start, stop) spans."""
-    if not rows:
+def _share_out(spare: list[tuple[_Span, float]], seconds_per_update: float) -> list[list[_Span]]:
+    """Deals spans, each with its seconds, into updates of about equal length."""
+    if not spare:
         return []
-    count = max(1, round(seconds.sum() / seconds_per_update))
-    update_of = (np.cumsum(seconds) - seconds / 2) * count // seconds.sum()
-    updates: dict[float, dict[int, list[int]]] = {}
-    for update, (bucket, place) in zip(update_of, rows, strict=True):
-        updates.setdefault(update, {}).setdefault(bucket, []).append(place)
-    return [
-        [(bucket, places[0], places[-1] + 1) for bucket, places in update.items()]
-        for update in updates.values()
-    ]
+    spans, seconds = zip(*spare, strict=True)
+    count = max(1, round(sum(seconds) / seconds_per_update))
+    update_of = (np.cumsum(seconds) - np.divide(seconds, 2)) * count // sum(seconds)
+    updates: dict[float, dict[int, _Span]] = {}
+    for update, span in zip(update_of, spans, strict=True):
+        joined = updates.setdefault(update, {})
+        joined[span.bucket] = joined.get(span.bucket, span)._replace(stop=span.stop)
+    return [list(joined.values()) for joined in updates.values()]

@@ -12,6 +12,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+# XLA leaves half of an AVX-512 register unused unless told. Other back ends ignore this.
+jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
+"""`jax.jit`, for the outermost function that runs a model."""
+
 
 def _product(a: Array, b: Array) -> Array:
     # An fp32 result is also what makes a CPU use its bf16 instructions.
@@ -20,9 +24,9 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _transposed(a: Array) -> Array:
-    """`a.mT`, as a real copy where a CPU's bf16 product needs its left operand row by row."""
+    """`a.mT`, as a real copy on a CPU, whose fast products need their left operand row by row."""
     *batch, rows, columns = a.shape
-    if a.dtype != jnp.bfloat16 or rows % 2:
+    if rows % 2:
         return a.mT
 
     def copied(a: Array) -> Array:

@@ -71,12 +71,17 @@ class Pretraining:
     def load(
         self, utterance: Utterance, rng: np.random.Generator, training: bool
     ) -> dict[str, np.ndarray]:
-        frames = encoder_frames(self.filterbank.frames(utterance.samples))
+        return self.example(utterance.read(self.channel), rng, training)
+
+    def example(
+        self, audio: np.ndarray, rng: np.random.Generator, training: bool
+    ) -> dict[str, np.ndarray]:
+        frames = encoder_frames(self.filterbank.frames(len(audio)))
         # Rounding at random keeps the expected share exact, even for the shortest clips.
         masked = max(1, math.floor(self.options.mask_share * frames + rng.random()))
         row = {
-            "audio": utterance.read(self.channel),
-            "samples": utterance.samples,
+            "audio": audio,
+            "samples": len(audio),
             "positions": np.sort(rng.choice(frames, masked, replace=False)),
             "masked": masked,
             "noise_seed": rng.integers(2**32),

@@ -14,8 +14,10 @@ from bestrq_jax.errors import UserError
 from bestrq_jax.training.devices import Devices, with_shardings
 from bestrq_jax.training.steps import Steps
 
-# A GPU is best filled. A CPU is fastest when a call's arrays stay near its cache.
-_FIRST_TRY_SECONDS = {"cpu": 36.0, "other": 800.0}
+
+def first_try_seconds() -> float:
+    # A GPU is best filled. A CPU is fastest when a call's arrays stay near its cache.
+    return 36.0 if jax.default_backend() == "cpu" else 800.0
 
 
 def layout_of(plan: Plan, seconds_per_device: float, devices: Devices) -> Layout:
@@ -29,7 +31,7 @@ def fit_seconds(steps: Steps, plans: Sequence[Plan], asked: float | None) -> flo
     The compilations are those that the run needs anyway.
     """
     available = steps.devices.memory()
-    seconds = asked or _FIRST_TRY_SECONDS.get(jax.default_backend(), _FIRST_TRY_SECONDS["other"])
+    seconds = asked or first_try_seconds()
     while True:
         needed, rows, samples = max(
             (_bytes(steps, plan, rows, samples), rows, samples)

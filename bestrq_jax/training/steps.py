@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 
 from bestrq_jax.data.loader import TALLY
 from bestrq_jax.models.hashing import derive, mix
+from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Skeleton, Weights, weights_of
 from bestrq_jax.tasks.protocol import Metric, Seeds, Task
 from bestrq_jax.training.devices import AXIS, DTYPES, Devices, resolve_precision, with_shardings
@@ -67,9 +68,9 @@ class Steps:
             lambda: optimiser.initial_state(params), out_shardings=self._placed_state
         )
         self.zero_gradients = jax.jit(self._zero_gradients, out_shardings=self._summed)
-        self.accumulate = jax.jit(self._accumulate, donate_argnames="gradients")
-        self.evaluate = jax.jit(self._evaluate)
-        self.apply = jax.jit(
+        self.accumulate = jit(self._accumulate, donate_argnames="gradients")
+        self.evaluate = jit(self._evaluate)
+        self.apply = jit(
             self._apply,
             donate_argnames=("params", "state", "gradients"),
             out_shardings=(self._placed, self._placed_state, self._summed, devices.replicated),
