@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pytest
@@ -10,3 +11,10 @@ def pytest_collection_modifyitems():
     for name, module in list(sys.modules.items()):
         if type(module).__module__ == "speechbrain.utils.importutils":
             del sys.modules[name]
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """For gigabytes, which pytest would otherwise keep."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)

@@ -60,8 +60,8 @@ def their_frames(hparams, audio, chunks):
 @pytest.mark.parametrize(
     "presets", ["small", pytest.param("", marks=pytest.mark.slow, id="recipe")]
 )
-def test_an_export_gives_our_frames_in_speechbrain(shared_data, tmp_path, presets):
-    model, out = exported(tmp_path, read_config(f"bestrq:{presets}").config)
+def test_an_export_gives_our_frames_in_speechbrain(shared_data, scratch, presets):
+    model, out = exported(scratch, read_config(f"bestrq:{presets}").config)
     strict, audio = built(out), speech(shared_data)
     for file, module in STATE_DICTS.items():
         strict[module].load_state_dict(torch.load(out / f"{file}.ckpt"), strict=True)

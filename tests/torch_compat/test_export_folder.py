@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from bestrq_jax.errors import UserError
 from bestrq_jax.training.exporting import export_run
-from tests.support import bestrq, tiny_request
+from tests.support import bestrq, tiny_request, train_tiny
 from tests.torch_compat.models import contents, drawn_weights, save_run, skeleton_of
 
 SAFETENSORS = [".safetensors"]
@@ -39,9 +39,10 @@ def test_the_best_checkpoint_is_exported_unless_a_step_is_named(
     np.testing.assert_array_equal(head["w.weight"], weights["head.kernel"].T)
 
 
-def test_a_moved_run_exports_safetensors_without_its_data_or_torch(weights, tmp_path):
-    config = tiny_request({"data.train": tmp_path / "deleted"}).config
-    moved = shutil.move(save_run(tmp_path / "run", config, weights), tmp_path / "moved")
+def test_a_moved_run_exports_safetensors_without_its_data_or_torch(tiny_corpus, tmp_path):
+    data = shutil.copytree(tiny_corpus, tmp_path / "data")
+    moved = shutil.move(train_tiny(tmp_path / "run", data, {"train.steps": 1}), tmp_path / "moved")
+    shutil.rmtree(data)
     (tmp_path / "torch.py").write_text("raise ImportError('no torch here')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     out = tmp_path / "out"

@@ -13,13 +13,14 @@ import torch
 from hyperpyyaml import resolve_references
 from speechbrain.processing.features import InputNormalization
 
+from bestrq_jax.cli import main
 from bestrq_jax.torch_compat.bestrq import TABLE
 from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.config import read_config
 from bestrq_jax.training.exporting import export_run
 from bestrq_jax.training.importing import import_run
 from bestrq_jax.training.saved import open_saved
-from tests.support import TINY, bestrq, last_weights, logged, tiny_request, train_tiny
+from tests.support import TINY, last_weights, logged, tiny_request, train_tiny
 from tests.torch_compat.models import (
     assert_close,
     drawn_weights,
@@ -57,17 +58,15 @@ def run(trained, tmp_path_factory):
 @pytest.mark.parametrize(
     "presets", ["small", pytest.param("", marks=pytest.mark.slow, id="recipe")]
 )
-def test_an_import_gives_speechbrains_frames_and_exports_bit_for_bit(
-    shared_data, tmp_path, presets
-):
+def test_an_import_gives_speechbrains_frames_and_exports_bit_for_bit(shared_data, scratch, presets):
     config, audio = read_config(f"bestrq:{presets}").config, speech(shared_data)
-    peer, _, folder = train_in_speechbrain(tmp_path / "save", config, 1)
-    model = open_saved(imported(tmp_path / "save", tmp_path / "run")).model()
+    peer, _, folder = train_in_speechbrain(scratch / "save", config, 1)
+    model = open_saved(imported(scratch / "save", scratch / "run")).model()
     for chunks in (None, (8, 2)):
         theirs = peer.frames(torch.from_numpy(audio)[None], chunks=chunks)[0]
         assert_close(our_frames(model, audio, chunks), theirs)
-    export_run(tmp_path / "run", tmp_path / "out", suffixes=[".ckpt"])
-    assert_same_files(tmp_path / "out", folder)
+    export_run(scratch / "run", scratch / "out", suffixes=[".ckpt"])
+    assert_same_files(scratch / "out", folder)
 
 
 def test_each_parameter_gets_its_own_moments(trained, run):
@@ -160,13 +159,16 @@ def test_an_experiments_hyperparams_set_the_features(trained, tmp_path):
     assert (options.hop_ms, options.floor) == (20, "fixed")
 
 
-def test_the_command_takes_the_newest_checkpoint_of_a_folder(trained, tmp_path):
+def test_the_command_takes_the_newest_checkpoint_of_a_folder(
+    trained, tmp_path, monkeypatch, capsys
+):
     for name, time in (("CKPT+a", 9.0), ("CKPT+b", 11.0), ("CKPT+c", 10.0)):
         folder = shutil.copytree(trained[2], tmp_path / "save" / name)
         (folder / "CKPT.yaml").write_text(f"unixtime: {time}\n")
         torch.save({"losses": [], "n_steps": int(time)}, folder / "noam_scheduler.ckpt")
-    result = bestrq(
-        "import", "save", "--config", "configs/bestrq.py", "--out", "my run", cwd=tmp_path
-    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bestrq_jax.cli.import_.prepare_process", lambda: None)
+    main(["import", "save", "--config", "configs/bestrq.py", "--out", "my run"])
     assert Checkpoints(tmp_path / "my run" / "checkpoints").steps() == [11]
-    assert "set train.learning_rate" in result.stderr and "'--workdir=my run'" in result.stderr
+    said = capsys.readouterr().err
+    assert "set train.learning_rate" in said and "'--workdir=my run'" in said

@@ -1,5 +1,6 @@
 """With the same weights, our model and SpeechBrain's agree on real speech."""
 
+import copy
 from typing import Any, NamedTuple
 
 import jax
@@ -113,6 +114,18 @@ def loss_and_gradients(small):
     return jax.jit(jax.value_and_grad(mean_loss))
 
 
+def step_off_the_kink(norm, _, output):
+    """Moves each bias a little, so that zero lies midway between the outputs nearest to it.
+
+    The leaky ReLU's slope jumps at zero. Among a million outputs, one is usually so near that
+    rounding decides its side, and with it the fourth digit of the front end's gradients.
+    """
+    values = output.detach().flatten(0, 1)
+    above, below = values.where(values > 0, 0.1).amin(0), values.where(values <= 0, -0.1).amax(0)
+    norm.bias.data -= (above + below) / 2
+    return output - (above + below) / 2
+
+
 @pytest.mark.parametrize(("chunks", "remainder"), [(None, 0), ((8, 2), 1), ((13, None), 2)])
 def test_loss_and_gradients_equal_speechbrains(small, loss_and_gradients, audio, chunks, remainder):
     row = {name: blank[None] for name, blank in small.task.blank(len(audio) + 3200).items()}
@@ -121,19 +134,24 @@ def test_loss_and_gradients_equal_speechbrains(small, loss_and_gradients, audio,
     row["audio"][0, : len(audio)], row["samples"][0] = audio, len(audio)
     row["positions"][0, :48], row["masked"][0] = positions, 48
     row["chunk_size"][:], row["left_chunks"][:] = our_chunks(chunks)
-    loss, gradients = loss_and_gradients(small.skeleton.partition(small.weights)[0], row)
 
     frames = row["audio"].shape[1] // 160 + 1
     noise = 0.1 * np.asarray(random_normal(row["noise_seed"][0], (frames, 80)))
     noise = noise.reshape(-1, 4, 80)[positions].reshape(-1, 80)
-    small.peer.zero_grad()
-    theirs = small.peer.loss(batch(audio), torch.from_numpy(positions), batch(noise), chunks=chunks)
+    peer, params = copy.deepcopy(small.peer), small.skeleton.partition(small.weights)[0]
+    norms = [block.convs.norm_0.norm for block in peer.model[0].values()]
+    for norm in norms:
+        norm.register_forward_hook(step_off_the_kink)
+    theirs = peer.loss(batch(audio), torch.from_numpy(positions), batch(noise), chunks=chunks)
     theirs.backward()
+    for block, norm in zip(("first", "second"), norms, strict=True):
+        params[f"encoder.front_end.{block}.norm.bias"] = norm.bias.detach().numpy()
+    loss, gradients = loss_and_gradients(params, row)
 
     assert_close(loss, theirs)
     gradients = TABLE.only(small.skeleton.trained).to_torch(gradients)
-    assert list(gradients) == [name for name, _ in small.peer.named_parameters()]
-    for name, parameter in small.peer.named_parameters():
+    assert list(gradients) == [name for name, _ in peer.named_parameters()]
+    for name, parameter in peer.named_parameters():
         assert_close(gradients[name], parameter.grad, name)
         # Some gradients are so small that anything would pass the absolute bound.
         error = np.linalg.norm(gradients[name] - parameter.grad.numpy())
