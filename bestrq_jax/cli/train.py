@@ -1,16 +1,21 @@
 """`bestrq train`."""
 
 import argparse
+import os
 import shlex
 import sys
+from functools import partial
 from importlib import resources
 from pathlib import Path
 
 from bestrq_jax.cli.runtime import prepare_process
 from bestrq_jax.console import say
 from bestrq_jax.errors import UserError
+from bestrq_jax.training import cluster
 from bestrq_jax.training.config import Request, parse_overrides, read_config
-from bestrq_jax.training.signals import STOPPED, stop_on_signals
+from bestrq_jax.training.membership import Flags, find_membership
+from bestrq_jax.training.run import Run
+from bestrq_jax.training.signals import STOPPED, StopRequest, stop_on_signals
 
 _PROGRAM = "python -m bestrq_jax.main"
 
@@ -27,40 +32,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: %(default)s",
     )
     parser.add_argument("--workdir", help="the run's directory; default: runs/<config>-<presets>")
-    several = parser.add_argument_group("several processes")
+    several = parser.add_argument_group(
+        "several processes", "Under srun and mpirun, these are read from the environment."
+    )
     several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
     several.add_argument("--num_processes", type=int, metavar="N")
     several.add_argument("--process_id", type=int, metavar="I")
+    several.add_argument(
+        "--processes_per_node", type=int, metavar="K", help="how many share a host's GPUs"
+    )
     parser.set_defaults(overrides=[])
 
 
 def run(args: argparse.Namespace) -> None:
-    overrides = parse_overrides(args.overrides)
-    request = read_config(args.config, overrides)
-    if args.workdir is not None and not args.workdir.strip():
-        raise UserError("--workdir is empty. Is a shell variable unset?")
-    several = (args.num_processes or 1) > 1
-    demo = request.config.data.train is None
-    if demo:
-        if several:
-            raise UserError("data.train is not set. Several processes never run the demo.")
-        request = _demo(args.config, request, overrides)
-    prepare_process(deterministic=request.config.train.deterministic)
-
-    with stop_on_signals() as stop:
-        from bestrq_jax.training import cluster
-        from bestrq_jax.training.trainer import train
-
-        if several:
-            cluster.join(cluster.Membership(args.coordinator, args.num_processes, args.process_id))
+    flags = Flags(*(getattr(args, name) for name in Flags._fields))
+    membership = find_membership(flags, os.environ)
+    with stop_on_signals(cluster.end if membership else os._exit) as stop:
+        overrides = parse_overrides(args.overrides)
+        request = read_config(args.config, overrides)
+        if args.workdir is not None and not args.workdir.strip():
+            raise UserError("--workdir is empty. Is a shell variable unset?")
+        demo = request.config.data.train is None
+        if demo:
+            if membership:
+                raise UserError("data.train is not set. Several processes never run the demo.")
+            request = _demo(args.config, request, overrides)
+        prepare_process(deterministic=request.config.train.deterministic)
         workdir = Path(args.workdir or request.default_workdir)
         command = f"{_PROGRAM} {shlex.join(args.words[1:])}"
-        if not train(request, workdir, command=command, stop=stop):
-            sys.exit(STOPPED)
+        work = partial(_train, request, workdir, command, stop)
+        if membership:
+            # Before joining: a second process of some rank would bring the live run down.
+            Run(workdir).refuse_if_live()
+            cluster.run_as_member(membership, work)
+        if status := work():
+            sys.exit(status)
     if demo:
         file = shlex.quote(args.config.partition(":")[0])
         say("That was the demo. For your own audio (drop :small for the full-size model):")
         say(f"  {_PROGRAM} --config {file}:small --config.data.train=FOLDER")
+
+
+def _train(request: Request, workdir: Path, command: str, stop: StopRequest) -> int:
+    """Returns the exit status."""
+    from bestrq_jax.training.trainer import train
+
+    return 0 if train(request, workdir, command=command, stop=stop) else STOPPED
 
 
 def _demo(spec: str, request: Request, overrides: dict[str, str]) -> Request:

@@ -16,11 +16,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 from orbax.checkpoint import v1 as ocp
 
 from bestrq_jax.console import warn
 from bestrq_jax.errors import UserError
+from bestrq_jax.training import cluster
 from bestrq_jax.training.run import write_whole
 
 KEEP_BEST, KEEP_LATEST = 4, 2
@@ -54,7 +54,8 @@ class Checkpoints:
         try:
             expected = json.loads((path / _CHECKSUMS).read_bytes())
             for name, checksum in expected.items():
-                if name.startswith(item) and _checksum(path / name) != checksum:
+                needed = name.startswith(item) or "/" not in name
+                if needed and _checksum(path / name) != checksum:
                     return f"{name} has changed"
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
@@ -109,10 +110,16 @@ class Checkpoints:
     def save(self, progress: Progress, **items: Any) -> None:
         """Returns once the arrays are copied; the writing goes on behind. All processes call it."""
         self.wait()
+        # Orbax gives up on a process that is five minutes late.
+        cluster.meet(f"save {progress.step}")
         if progress.valid_loss is not None and not math.isfinite(progress.valid_loss):
             progress = progress._replace(valid_loss=None)
         path = self.folder / f"{_UNFINISHED}{progress.step}"
-        writing = self._guarded(progress.step, ocp.save_checkpointables_async, path, items)
+        context = ocp.Context()
+        # Sharing out the writing of replicas would compile a slice for every shape and device.
+        context.array.saving.use_replica_parallel = False
+        with context:
+            writing = self._guarded(progress.step, ocp.save_checkpointables_async, path, items)
         thread = ThreadPoolExecutor(1)
         self._saving = thread.submit(
             self._guarded, progress.step, self._commit, writing, path, progress
@@ -134,7 +141,8 @@ class Checkpoints:
         try:
             return action(*args)
         except Exception as error:
-            self._clear_unfinished()
+            if cluster.is_leader():
+                self._clear_unfinished()
             raise UserError(
                 f"could not save checkpoint {step} in {self.folder}: {_gist(error)}\n"
                 "Earlier checkpoints are whole. Make room, then run the same command to resume."
@@ -142,13 +150,18 @@ class Checkpoints:
 
     def _commit(self, writing: ocp.AsyncResponse, path: Path, progress: Progress) -> None:
         writing.result()
-        if jax.process_index() > 0:
+        if not cluster.is_leader():
             return
         (path / _PROGRESS).write_text(json.dumps(progress._asdict()))
         files = sorted(file for file in path.rglob("*") if file.is_file())
-        sums = {file.relative_to(path).as_posix(): _checksum(file, sync=True) for file in files}
+        sums = {file.relative_to(path).as_posix(): _checksum(file) for file in files}
+        for file in files:
+            _sync(file)
         write_whole(path / _CHECKSUMS, json.dumps(sums, separators=(",", ":")))
+        _sync(path)
         path.rename(self.folder / str(progress.step))
+        # Otherwise a power cut could keep the removals below and lose the new name.
+        _sync(self.folder)
         steps = self.steps()
         for old in set(steps) - {*steps[-KEEP_LATEST:], *self._by_loss()[:KEEP_BEST]}:
             # Renamed first, so that a kill never leaves half a checkpoint under a step's name.
@@ -165,14 +178,20 @@ class Checkpoints:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _checksum(path: Path, *, sync: bool = False) -> int:
+def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
-        if sync:
-            os.fsync(file.fileno())
     return checksum
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _gist(error: BaseException) -> str:

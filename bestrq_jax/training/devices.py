@@ -12,6 +12,8 @@ import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from bestrq_jax.errors import UserError
+
 AXIS = "data"
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
@@ -22,6 +24,9 @@ _USABLE_GPU, _USABLE_CPU = 0.9, 0.8
 
 class Devices:
     def __init__(self) -> None:
+        counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
+        if len(set(counts)) > 1:
+            raise UserError(f"each process needs the same number of devices; they have {counts}.")
         self.mesh = Mesh(np.array(sorted(jax.devices(), key=lambda d: d.process_index)), (AXIS,))
         self.count = self.mesh.size
         self.local = [i for i, d in enumerate(self.mesh.devices) if d in jax.local_devices()]

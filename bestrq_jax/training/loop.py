@@ -75,6 +75,17 @@ class Loop:
 
     def run(self, advance: Advance) -> None:
         """Trains to the end, or until asked to stop."""
+        try:
+            self._train(advance)
+            self._save()
+        except Exception:
+            # A save under way is worth finishing, unless it needs processes that may be dead.
+            if jax.process_count() == 1:
+                self.checkpoints.wait()
+            raise
+        self.checkpoints.wait()
+
+    def _train(self, advance: Advance) -> None:
         pending = None
         with self.loader.calls(self.progress.position) as calls:
             while self.progress.step < self._last:
@@ -91,8 +102,6 @@ class Loop:
                     pending = self._apply()
             if pending is not None:
                 self._review(pending, advance)
-        self._save()
-        self.checkpoints.wait()
 
     def _accumulate(self, call: Call) -> None:
         where = np.array([self.config.seed, self.progress.step + 1, call.number], np.uint32)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from bestrq_jax.console import say
+from bestrq_jax.console import say, warn
 from bestrq_jax.training.run import Run, write_whole
 
 _QUIET_AT_ZERO = ("skipped", "bad_rows")
@@ -21,7 +22,13 @@ def read_metrics(run: Run) -> list[dict[str, Any]]:
     """All whole lines. A kill or a full disk can cut the last one short."""
     if not run.metrics_file.exists():
         return []
-    return [json.loads(line) for line in run.metrics_file.read_bytes().split(b"\n")[:-1]]
+    lines = []
+    for number, line in enumerate(run.metrics_file.read_bytes().split(b"\n")[:-1], 1):
+        try:
+            lines.append(json.loads(line))
+        except ValueError:
+            warn(f"line {number} of {run.metrics_file} is damaged, and is left out.")
+    return lines
 
 
 def without_nan(values: Mapping[str, float]) -> dict[str, float | None]:
@@ -45,6 +52,9 @@ class MetricsLog:
     def write(self, step: int, split: str, values: Mapping[str, float]) -> None:
         with self._run.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, "split": split, **without_nan(values)}) + "\n")
+            # On the disk before the checkpoint that follows it, after which it is never redone.
+            file.flush()
+            os.fsync(file.fileno())
         scalars = [Summary.Value(tag=f"{split}/{k}", simple_value=v) for k, v in values.items()]
         self._event(step=step, summary=Summary(value=scalars))
         shown = [

@@ -1,18 +1,20 @@
 """The run directory: its files, its lock, and the task that its config names."""
 
+import errno
 import fcntl
 import importlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from bestrq_jax.console import warn
+from bestrq_jax.data.files import atomic, remove_partials
 from bestrq_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class Run:
         self.checkpoints = self.path / "checkpoints"
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
+        self._lock = self.path / ".lock"
 
     def meta(self) -> dict[str, Any]:
         meta = self._read(self.meta_file)
@@ -77,16 +80,40 @@ class Run:
     def locked(self) -> Iterator[None]:
         """The kernel holds the lock, so a dead run's never blocks."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
+        with self._lock.open("a") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"another run is live in {self.path}. Stop it, or use another --workdir."
-                ) from None
+                self._take_lock(file, fcntl.LOCK_EX)
             except OSError as error:
                 warn(f"cannot lock {self.path} ({error.strerror}); never start two runs in it.")
+            for folder in (self.path, self.data):
+                remove_partials(folder)
             yield
+
+    def refuse_if_live(self) -> None:
+        """Looks at the lock without keeping it."""
+        with suppress(OSError), self._lock.open() as file:
+            self._take_lock(file, fcntl.LOCK_SH)
+
+    @contextmanager
+    def explaining_full_disk(self) -> Iterator[None]:
+        """A failed write names no file, so by itself it says neither where nor what to do."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UserError(
+                f"could not write in {self.path}: {os.strerror(error.errno)}.\n"
+                "Make room, then run the same command to resume."
+            ) from error
+
+    def _take_lock(self, file: IO[str], kind: int) -> None:
+        try:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another run is live in {self.path}. Stop it, or use another --workdir."
+            ) from None
 
     def _read(self, file: Path) -> dict[str, Any]:
         try:
@@ -119,12 +146,8 @@ def task_class(name: str, *, trust_code: bool) -> "type[Task]":
 
 def write_whole(path: Path, text: str) -> None:
     """Leaves either the old file or the new one, whenever the process or its host dies."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def _version(package: str) -> str | None:

@@ -1,7 +1,7 @@
 """Starting or resuming a run: everything around the loop."""
 
 import math
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,13 @@ from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.data.loader import Layout, Loader
 from bestrq_jax.data.plan import TrainingPlan
+from bestrq_jax.errors import UserError
 from bestrq_jax.models.weights import Weights, weights_of
 from bestrq_jax.tasks.protocol import Task
 from bestrq_jax.training import cluster, datasets, lineage
 from bestrq_jax.training.checkpoints import Checkpoints, Progress
-from bestrq_jax.training.config import Request
+from bestrq_jax.training.compilation_cache import mending_cache
+from bestrq_jax.training.config import Request, flatten
 from bestrq_jax.training.devices import Devices
 from bestrq_jax.training.evaluation import Evaluation
 from bestrq_jax.training.loop import Loop, last_step
@@ -32,65 +34,92 @@ def train(
     request: Request, workdir: Path, *, command: str = "", stop: StopRequest | None = None
 ) -> bool:
     """Returns whether the run is finished; if not, it was stopped and has been saved."""
-    run, config, stop = Run(workdir), request.config, stop or StopRequest()
-    checkpoints = Checkpoints(run.checkpoints)
+    run, config = Run(workdir), request.config
     datasets.make_absolute(config)
-    with ExitStack() as stack:
-        if cluster.is_leader():
-            stack.enter_context(run.locked())
-            steps = _build(request, run)
-            _establish(request, run, steps.task, command)
-        cluster.meet("established")
-        if not cluster.is_leader():
-            steps = _build(request, run)
-        corpora = datasets.reopen(run, config)
-        plan = datasets.training_plan(corpora["train"], config)
-        saved = checkpoints.steps()
-        progress = checkpoints.progress(saved[-1]) if saved else Progress()
-        end = last_step(progress, plan, config)
-        tested = any(line["split"] == "test" for line in read_metrics(run))
-        if progress.step >= end and (tested or "test" not in corpora):
-            limit = "train.steps" if progress.step >= config.train.steps else "train.epochs"
-            _say(f"{run.path} is finished, at step {progress.step:,}. To go on, raise {limit}.")
-            return True
-
-        _describe_data(run, steps, corpora)
-        validate = Evaluation(corpora["valid"], steps, config)
-        test = Evaluation(corpora["test"], steps, config) if "test" in corpora else None
-        plans = [plan, validate.plan, *([test.plan] if test else [])]
-        config.train.seconds_per_device = fit_seconds(steps, plans, config.train.seconds_per_device)
-        layout = layout_of(plan, config.train.seconds_per_device, steps.devices)
-        _describe_plan(plan, layout, progress, end)
-        weights, state = _starting_point(run, config, steps, progress if saved else None)
-        cluster.meet("read")
-        log = None
-        if cluster.is_leader():
-            config.train.precision = steps.precision
-            run.write_config(config)
-            log = MetricsLog(run, progress.step)
-
-        loader = Loader(corpora["train"], plan, steps.task, layout, steps.devices.place)
-        loop = Loop(
-            config, steps, plan, loader, validate, checkpoints, log, stop, weights, state, progress
+    _refuse_disagreement(run, config)
+    lock = run.locked() if cluster.is_leader() else nullcontext()
+    with run.explaining_full_disk(), lock, mending_cache():
+        steps = _build(request, run)
+        # One process's word, since a network file system can show the others an old listing.
+        newest = cluster.from_leader(
+            "newest", lambda: _establish(request, run, steps.task, command)
         )
-        del weights, state
-        stop.defer()
-        silent = nullcontext(lambda amount=1, note="": None)
-        with console.progress("training", end, progress.step) if log else silent as advance:
-            loop.run(advance)
-        cluster.meet("saved")
-        step = loop.progress.step
-        del loop
-        if step < end:
-            _say(f"Stopped at step {step:,}. Run the same command to resume.")
-            return False
-        best = checkpoints.choose()
-        if test:
-            scores = test(checkpoints.load(best, model=steps.abstract_weights)["model"])
-            if log:
-                log.write(step, "test", scores)
-        _say(f"Finished at step {step:,}. The best checkpoint in {run.path} is step {best:,}.")
+        if not run.meta_file.exists():
+            raise UserError(f"this host cannot see {run.path}. Use a --workdir that all share.")
+        return _carry_on(run, config, steps, newest and Progress(*newest), stop or StopRequest())
+
+
+def _carry_on(
+    run: Run, config: ConfigDict, steps: Steps, saved: Progress | None, stop: StopRequest
+) -> bool:
+    corpora, progress = datasets.reopen(run, config), saved or Progress()
+    plan = datasets.training_plan(corpora["train"], config)
+    end = last_step(progress, plan, config)
+    untested = "test" in corpora and not cluster.from_leader("tested", lambda: _is_tested(run))
+    if progress.step >= end and not untested:
+        limit = "train.steps" if progress.step >= config.train.steps else "train.epochs"
+        _say(f"{run.path} is finished, at step {progress.step:,}. To go on, raise {limit}.")
         return True
+
+    _describe_data(run, steps, corpora)
+    validate = Evaluation(corpora["valid"], steps, config)
+    test = Evaluation(corpora["test"], steps, config) if "test" in corpora else None
+    plans = [plan, validate.plan, *([test.plan] if test else [])]
+    # Collectives and Orbax have time limits, so the processes go into each together.
+    cluster.meet("planned")
+    config.train.seconds_per_device = fit_seconds(steps, plans, config.train.seconds_per_device)
+    layout = layout_of(plan, config.train.seconds_per_device, steps.devices)
+    _describe_plan(plan, layout, progress, end)
+    cluster.meet("compiled")
+    weights, state = _starting_point(run, config, steps, saved)
+    log = None
+    if cluster.is_leader():
+        config.train.precision = steps.precision
+        run.write_config(config)
+        log = MetricsLog(run, progress.step)
+
+    checkpoints = Checkpoints(run.checkpoints)
+    loader = Loader(corpora["train"], plan, steps.task, layout, steps.devices.place)
+    loop = Loop(
+        config, steps, plan, loader, validate, checkpoints, log, stop, weights, state, progress
+    )
+    del weights, state
+    cluster.meet("ready")
+    stop.defer()
+    silent = nullcontext(lambda amount=1, note="": None)
+    with console.progress("training", end, progress.step) if log else silent as advance:
+        loop.run(advance)
+    step = loop.progress.step
+    del loop
+    if step < end:
+        _say(f"Stopped at step {step:,}. Run the same command to resume.")
+        return False
+    best = cluster.from_leader("best", checkpoints.choose)
+    if test:
+        scores = test(checkpoints.load(best, model=steps.abstract_weights)["model"])
+        if log:
+            log.write(step, "test", scores)
+    _say(f"Finished at step {step:,}. The best checkpoint in {run.path} is step {best:,}.")
+    return True
+
+
+def _refuse_disagreement(run: Run, config: ConfigDict) -> None:
+    """Processes with different settings would hang, or silently train different weights."""
+    own = {key: repr(value) for key, value in flatten(config).items()}
+    # A host may keep the data elsewhere. The frozen list says whether it is the same.
+    for key in (*datasets.SOURCE_KEYS, "root"):
+        del own[f"data.{key}"]
+    own |= {"--workdir": str(run.path), "data.test": "set" if config.data.test else "unset"}
+    for key, value in cluster.from_leader("settings", lambda: own).items():
+        if own.get(key) != value:
+            raise UserError(
+                f"{key} is {own.get(key)} here, but {value} in process 0. Start every process with"
+                " the same command."
+            )
+
+
+def _is_tested(run: Run) -> bool:
+    return any(line["split"] == "test" for line in read_metrics(run))
 
 
 def _build(request: Request, run: Run) -> Steps:
@@ -106,8 +135,11 @@ def _build(request: Request, run: Run) -> Steps:
     return Steps(kind(config), config, Devices())
 
 
-def _establish(request: Request, run: Run, task: Task, command: str) -> None:
-    """Checks a run that has begun against the request, or else begins it."""
+def _establish(request: Request, run: Run, task: Task, command: str) -> Progress | None:
+    """Checks a run that has begun against the request, or else begins it.
+
+    Returns the progress of its newest intact checkpoint.
+    """
     config, checkpoints = request.config, Checkpoints(run.checkpoints)
     has_work = run.meta_file.exists() and bool(checkpoints.steps() or read_metrics(run))
     if has_work and run.config().data.train:
@@ -118,6 +150,8 @@ def _establish(request: Request, run: Run, task: Task, command: str) -> None:
         run.claim(config=request.name, presets=request.presets, command=command, imported=imported)
         datasets.freeze(run, config, task)
     checkpoints.recover()
+    saved = checkpoints.steps()
+    return checkpoints.progress(saved[-1]) if saved else None
 
 
 def _starting_point(
