@@ -43,21 +43,23 @@ def run(args: argparse.Namespace) -> None:
     prepare_process()
     from bestrq_jax.data.preparing import describe_time
     from bestrq_jax.inference.model import load
+    from bestrq_jax.training.compilation_cache import mending_cache
 
-    model = load(
-        args.run_path, step=args.step, precision=args.precision, trust_code=args.trust_code
-    )
-    written = model.embed_to_folder(
-        args.audio,
-        args.out,
-        layer=args.layer,
-        chunk_size=args.chunk_size,
-        left_chunks=args.left_chunks,
-        channel=args.channel,
-        root=args.root,
-        window_seconds=args.window_seconds,
-        batch_seconds=args.batch_seconds,
-    )
+    with mending_cache():
+        model = load(
+            args.run_path, step=args.step, precision=args.precision, trust_code=args.trust_code
+        )
+        written = model.embed_to_folder(
+            args.audio,
+            args.out,
+            layer=args.layer,
+            chunk_size=args.chunk_size,
+            left_chunks=args.left_chunks,
+            channel=args.channel,
+            root=args.root,
+            window_seconds=args.window_seconds,
+            batch_seconds=args.batch_seconds,
+        )
     count = len(written.files)
     print(f"{args.out}: {count:,} file{'s' * (count != 1)}, {describe_time(written.seconds)}")
     if written.left_out:

@@ -1,7 +1,10 @@
 """Running a compiled function over clips of any lengths, in few shapes and with little padding."""
 
 import math
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -35,13 +38,28 @@ def rung(frames: int) -> int:
     return math.ceil(frames / spacing) * spacing
 
 
+def choose_rungs(lengths: Sequence[int], shape_cost: int) -> list[int]:
+    """The rungs that each spare more than `shape_cost` frames of padding, in rising order."""
+    counts = Counter(map(rung, lengths))
+    while len(counts) > 1:
+        padding, low, high = min(
+            (counts[low] * (high - low), low, high) for low, high in pairwise(sorted(counts))
+        )
+        if padding > shape_cost:
+            break
+        counts[high] += counts.pop(low)
+    return sorted(counts)
+
+
 def plan_batches(lengths: Sequence[int], budget: int) -> list[Batch]:
     """Batches of about `budget` frames. The longest come first, so that memory fails at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    # Compiling a shape takes at least as long as computing a batch.
+    rungs = choose_rungs(lengths, shape_cost=budget)
     batches: list[Batch] = []
     done = 0
     while done < len(order):
-        frames = rung(lengths[order[done]])
+        frames = rungs[bisect_left(rungs, lengths[order[done]])]
         rows = max(1, budget // frames)
         members = order[done : done + rows]
         if not batches or batches[-1].frames != frames:

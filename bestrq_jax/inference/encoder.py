@@ -11,6 +11,7 @@ from bestrq_jax.inference.view import Chunking, Layers
 from bestrq_jax.models.conformer import Chunks
 from bestrq_jax.models.encoder import SpeechEncoder, StreamState
 from bestrq_jax.models.front_end import SUBSAMPLING
+from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.training.saved import Saved
 
@@ -24,8 +25,8 @@ class CompiledEncoder:
         self.stride = SUBSAMPLING * self.module.filterbank.hop
         self._skeleton, self._weights = saved.skeleton, saved.weights
         # The weights are arguments: as constants, they would be copied into every compilation.
-        self._encode = jax.jit(self._trace_encode, static_argnames="layers")
-        self._step = jax.jit(self._trace_step, static_argnames="layers")
+        self._encode = jit(self._trace_encode, static_argnames="layers")
+        self._step = jit(self._trace_step, static_argnames="layers")
 
     def frames(self, samples: int) -> int:
         return samples // self.stride + 1

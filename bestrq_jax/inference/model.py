@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
+from bestrq_jax.console import warn
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.adapting import adaptation_command
 from bestrq_jax.inference.clips import Audio, gather, gather_named
@@ -123,6 +124,8 @@ class Model:
                 f"{self.saved.run.path} cannot stream, as its features depend on the whole"
                 f" utterance. Adapt it, then load the new run:\n  {adaptation_command(self.saved)}"
             )
+        if not self.saved.config.model.chunk_probability:
+            warn("this run has model.chunk_probability=0, so it was not trained for chunks.")
         chunking = Chunking.choose(chunk_size, left_chunks)
         return Stream(self._encoder, chunking, Layers.choose(layer, self.layers), sample_rate)
 

@@ -121,6 +121,8 @@ def test_a_corpus_takes_few_shapes_and_little_padding():
     batches = plan_batches(lengths, 1024)
     assert len({(batch.rows, batch.frames) for batch in batches}) <= 24
     assert sum(batch.rows * batch.frames for batch in batches) < 1.12 * sum(lengths)
+    # A few clips would not repay a compilation each.
+    assert len({batch.frames for batch in plan_batches(range(100, 500, 20), 1024)}) <= 3
 
 
 def test_a_moved_run_embeds_without_its_data(encoder, tiny_run, tiny_corpus, sound, tmp_path):
