@@ -1,6 +1,7 @@
 """A list of utterances that stays quick and small at tens of millions of rows."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from bestrq_jax.audio.reading import SAMPLE_RATE, read_audio, read_blocks
@@ -194,14 +196,8 @@ def join(listings: Sequence[Listing]) -> Corpus:
     sizes = [len(listing.samples) for listing in listings]
     columns = {}
     for name in dict.fromkeys(name for listing in listings for name in listing.text):
-        columns[name] = pa.concat_arrays(
-            [
-                chunk
-                for listing, size in zip(listings, sizes, strict=True)
-                for chunk in _take_chunks(listing, name, size)
-            ]
-        )
-        pa.default_memory_pool().release_unused()
+        pairs = zip(listings, sizes, strict=True)
+        columns[name] = _drain(deque(c for each, n in pairs for c in _take_chunks(each, name, n)))
     return Corpus(
         text=pa.table(columns),
         entry=np.arange(sum(sizes), dtype=np.int32),
@@ -217,7 +213,23 @@ def join(listings: Sequence[Listing]) -> Corpus:
 
 def _take_chunks(listing: Listing, name: str, size: int) -> list[pa.Array]:
     column = listing.text.pop(name, None)
-    return column.chunks if column else [pa.nulls(size, pa.large_string())]
+    chunks = column.chunks if column else [pa.nulls(size, pa.large_string())]
+    return [chunk.fill_null("") if chunk.null_count else chunk for chunk in chunks if len(chunk)]
+
+
+def _drain(chunks: deque[pa.Array]) -> pa.Array:
+    """Joins chunks of text and frees each in turn, where `concat_arrays` would hold all twice."""
+    lengths = np.concatenate([[0], *(pc.binary_length(chunk) for chunk in chunks)])
+    offsets = np.cumsum(lengths, out=lengths)
+    data, row = pa.allocate_buffer(offsets[-1]), 0
+    writer = pa.FixedSizeBufferWriter(data)
+    while chunks:
+        # Unlike the chunk, which may be a slice, its copy holds just its own text.
+        chunk = pa.concat_arrays([chunks.popleft()])
+        writer.write(chunk.buffers()[2][: offsets[row + len(chunk)] - offsets[row]])
+        row += len(chunk)
+        pa.default_memory_pool().release_unused()
+    return pa.LargeStringArray.from_buffers(row, pa.py_buffer(offsets), data)
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:
