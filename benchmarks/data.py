@@ -5,7 +5,8 @@
     python benchmarks/data.py loader --speech FOLDER
 
 FOLDER holds 16 kHz FLAC speech, such as a part of LibriSpeech. `scan` needs SpeechBrain. The
-scratch files take up to 3 GB, and are in the page cache when they are read.
+scratch files take up to 3 GB, and are in the page cache when they are read. Memory is
+allocated as the training command sets it up.
 """
 
 import argparse
@@ -21,6 +22,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from bestrq_jax.cli.runtime import keep_freed_memory
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -128,6 +131,7 @@ def first_batch(corpus: "Corpus", position: int) -> Figures:
 
 
 def first_start(manifest: str, saved: str) -> Figures:
+    keep_freed_memory()
     from bestrq_jax.data.corpus import Corpus
     from bestrq_jax.data.selection import fit_durations, hold_out
     from bestrq_jax.data.sources import load_corpus
@@ -141,6 +145,7 @@ def first_start(manifest: str, saved: str) -> Figures:
 
 
 def restart(manifest: str, saved: str) -> Figures:
+    keep_freed_memory()
     from bestrq_jax.data.corpus import Corpus
 
     return first_batch(Corpus.open(saved, manifest), 250_000)
@@ -171,6 +176,7 @@ def manifest(args: argparse.Namespace, scratch: Path) -> None:
 
 def deliver(folder: str, cores: str) -> Figures:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
+    keep_freed_memory()
     from bestrq_jax.data.loader import TALLY
     from bestrq_jax.data.sources import load_corpus
 
