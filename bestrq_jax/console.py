@@ -25,7 +25,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: float | None, done: float = 0) -> Iterator[Advance]:
+def progress(label: str, total: float | None, done: int = 0) -> Iterator[Advance]:
     """A bar on a terminal; elsewhere a plain line every half minute."""
     if not sys.stderr.isatty():
         yield _plain_lines(label, total, done)

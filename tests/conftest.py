@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 
 import numpy as np
@@ -20,6 +21,18 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems():
+    # Hypothesis reads every module's `__file__`. SpeechBrain's stand-ins for its moved modules
+    # answer by importing optional packages, which fails if one is missing.
+    if lazy := sys.modules.get("speechbrain.utils.importutils"):
+        lazy.LazyModule.__file__ = None
+
+
+# For SpeechBrain imported inside a test.
+pytest_runtest_setup = pytest_collection_modifyitems
 
 
 @pytest.fixture(scope="session")

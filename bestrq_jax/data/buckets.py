@@ -24,7 +24,8 @@ def fit_buckets(
     # cost[i, j] is the padded size of one bucket that holds the cells from i to j.
     cost = ((below[None, 1:] - below[:-1, None]) * tops).astype(float)
     cost[np.tril_indices(len(cells), -1)] = np.inf
-    best, starts = cost[0], []
+    best = cost[0]
+    starts: list[np.ndarray] = []
     allowed = samples.sum(dtype=np.int64) / (1 - padding)
     while len(starts) + 1 < min(most, len(cells)) and best[-1] > allowed:
         with_one_more = np.concatenate([[np.inf], best[:-1]])[:, None] + cost

@@ -74,7 +74,9 @@ def cut_into_calls(groups: list[Group], layout: Layout) -> list[Group]:
 
 def blank_batch(task: RowMaker, samples: int, rows: int) -> Arrays:
     blank = task.blank(samples) | {TALLY: np.zeros(len(TALLIED), np.float32)}
-    return {name: np.repeat(value[None], rows, axis=0) for name, value in blank.items()}
+    return {
+        name: np.broadcast_to(value, (rows, *value.shape)).copy() for name, value in blank.items()
+    }
 
 
 class Loader:
@@ -117,7 +119,7 @@ class Loader:
             if own[slot] < len(group.rows):
                 row = self._row(int(group.rows[own[slot]]), int(group.visits[own[slot]]))
                 for name, value in row.items():
-                    batch[name][(slot, *map(slice, value.shape))] = value
+                    batch[name][slot, ...][tuple(map(slice, value.shape))] = value
 
         list(threads.map(fill, range(len(own))))
         return batch

@@ -27,7 +27,8 @@ class Skeleton:
 
     def bind(self, weights: Mapping[str, Any]) -> Any:
         """The model that holds `weights`. Cheap enough to call inside `jax.jit`."""
-        return nnx.merge(self._graph, self._tree.unflatten([weights[name] for name in self.shapes]))
+        leaves = [weights[name] for name in self.shapes]
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, leaves))
 
     def partition(self, weights: Mapping[str, Any]) -> tuple[Weights, Weights]:
         """The trained parameters, and the rest."""

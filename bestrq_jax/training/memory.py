@@ -70,9 +70,11 @@ def _bytes(steps: Steps, plan: Plan, rows: int, samples: int) -> int:
     else:
         gradients, where = steps.zero_gradients.eval_shape(), np.zeros(3, np.uint32)
         lowered = steps.accumulate.lower(weights, gradients, batch, state["loss_scale"], where)
-    scratch = lowered.compile().memory_analysis().temp_size_in_bytes
+    analysis: Any = lowered.compile().memory_analysis()
     # The weights are there twice: the second time as the gradients that are added up.
-    return scratch + _held((weights, weights, state, [batch] * (CALLS_AHEAD + 2)))
+    return analysis.temp_size_in_bytes + _held(
+        (weights, weights, state, [batch] * (CALLS_AHEAD + 2))
+    )
 
 
 def _held(arrays: Any) -> int:

@@ -58,7 +58,7 @@ class Steps:
         self._summed = {name: devices.along(axis or 0) for name, axis in self._axes.items()}
         self._placed_weights = self._placed | dict.fromkeys(frozen, devices.replicated)
         state = jax.eval_shape(optimiser.initial_state, params)
-        self._placed_state = dict.fromkeys(state, devices.replicated)
+        self._placed_state: dict[str, Any] = dict.fromkeys(state, devices.replicated)
         self._placed_state.update(mu=self._placed, nu=self._placed)
         self.abstract_weights = with_shardings(self.skeleton.shapes, self._placed_weights)
         self.abstract_state = with_shardings(state, self._placed_state)

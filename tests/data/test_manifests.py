@@ -188,8 +188,6 @@ def test_written_cells_read_back_unchanged(folder, cells):
 
 def test_a_manifest_means_what_it_means_to_speechbrain(shared_data):
     dataio = pytest.importorskip("speechbrain.dataio.dataio")
-    # Hypothesis asks every module for its file, which would make the lazy ones load, and fail.
-    pytest.importorskip("speechbrain.utils.importutils").LazyModule.__file__ = None
     manifest = shared_data / "an4/valid.csv"
     theirs = dataio.load_data_csv(manifest, {"data_root": str(manifest.parent.resolve())})
     ours = {
