@@ -47,7 +47,8 @@ class Stream:
         self._finished = False
         self._state = encoder.initial_state(chunking.past)
         # Compiles now, so that the first chunk of a live source is not late.
-        encoder.step(np.zeros(self._span, np.float32), 0, self._state, layers=layers)
+        silence = np.zeros(self._span, np.float32)
+        encoder.step(silence, 0, self._state, layers=layers)[0].block_until_ready()
 
     @property
     def delay(self) -> float:
