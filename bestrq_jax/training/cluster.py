@@ -101,6 +101,9 @@ def _await_end() -> NoReturn:
             if is_leader():
                 # The others hear of it from the coordinator, which lives in this process.
                 time.sleep(1)
+    except RuntimeError:
+        if not _ending.is_set():
+            say("error: lost the coordinator: process 0, or the link to it, has died.")
     finally:
         os._exit(status)
 

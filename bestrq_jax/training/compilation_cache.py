@@ -28,7 +28,8 @@ def mending_cache() -> Iterator[None]:
             show(message, *details, **more)
         # The others only read, and may have caught the leader in the middle of writing.
         elif is_leader():
-            for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{unreadable[1]}-*"):
+            folder = Path(jax.config.values["jax_compilation_cache_dir"])
+            for entry in folder.glob(f"{unreadable[1]}-*"):
                 entry.unlink(missing_ok=True)
 
     with warnings.catch_warnings():

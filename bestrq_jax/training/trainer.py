@@ -11,7 +11,7 @@ from bestrq_jax import console
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.data.loader import Layout, Loader
-from bestrq_jax.data.plan import TrainingPlan
+from bestrq_jax.data.plan import Plan, TrainingPlan
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.weights import Weights, weights_of
 from bestrq_jax.tasks.protocol import Task
@@ -64,7 +64,7 @@ def _carry_on(
     _describe_data(run, steps, corpora)
     validate = Evaluation(corpora["valid"], steps, config)
     test = Evaluation(corpora["test"], steps, config) if "test" in corpora else None
-    plans = [plan, validate.plan, *([test.plan] if test else [])]
+    plans: list[Plan] = [plan, validate.plan, *([test.plan] if test else [])]
     # Collectives and Orbax have time limits, so the processes go into each together.
     cluster.meet("planned")
     config.train.seconds_per_device = fit_seconds(steps, plans, config.train.seconds_per_device)
