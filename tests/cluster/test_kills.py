@@ -16,10 +16,10 @@ from tests.support import assert_same_weights, command, logged, train_tiny, trai
 
 pytestmark = pytest.mark.slow
 
-KILLS = int(os.environ.get("BESTRQ_TEST_KILLS", "6"))
-LATEST_SECONDS = {"starting": 4, "saving": 0.2, "training": 1.5}
+KILLS = int(os.environ.get("BESTRQ_TEST_KILLS", "5"))
+LATEST_SECONDS = {"starting": 4, "saving": 0.2, "training": 1.5, "pruning": 0.02}
 """How long after each moment's beginning a kill may come."""
-INTERVALS = {"train.checkpoint_every": 4, "train.eval_every": 12}
+INTERVALS = {"train.checkpoint_every": 2, "train.eval_every": 6}
 
 
 def unfinished(workdir):
@@ -28,6 +28,7 @@ def unfinished(workdir):
 
 
 def await_moment(moment, process, workdir, rng):
+    resumed = max(saved_steps(workdir), default=0)
     if moment == "starting":
         # Nothing is written before the lock is taken.
         files, lock = psutil.Process(process.pid).open_files, str(workdir / ".lock")
@@ -37,6 +38,9 @@ def await_moment(moment, process, workdir, rng):
         wait_until(lambda: " train: loss" in process.messages, process)
     if moment == "saving":
         wait_until(lambda: unfinished(workdir), process)
+    elif moment != "starting":
+        # So that the run gets on, however slow the machine. Pruning follows each new checkpoint.
+        wait_until(lambda: max(saved_steps(workdir), default=0) >= resumed + 4, process)
     time.sleep(rng.uniform(0, LATEST_SECONDS[moment]))
 
 
