@@ -40,7 +40,7 @@ def our_update(args: argparse.Namespace, audio: np.ndarray) -> Update:
     from bestrq_jax.tasks.pretraining import Pretraining
     from bestrq_jax.training.devices import Devices
     from bestrq_jax.training.memory import first_try_seconds, layout_of
-    from bestrq_jax.training.steps import Steps
+    from bestrq_jax.training.steps import REQUESTS, Steps
 
     config = read_config(f"bestrq:{args.preset}", {"train.precision": args.precision}).config
     task, devices = Pretraining(config), Devices()
@@ -66,7 +66,7 @@ def our_update(args: argparse.Namespace, audio: np.ndarray) -> Update:
             sums.append(more)
         total = jax.tree.map(lambda *parts: sum(parts, jnp.float32(0)), *sums)
         params, frozen = steps.skeleton.partition(weights)
-        requests = devices.place(np.zeros((devices.count, 2), np.float32))
+        requests = devices.place(np.zeros((devices.count, REQUESTS), np.float32))
         params, state, gradients, outcome = jax.block_until_ready(
             steps.apply(params, state, gradients, total, requests, np.float32(1e-4))
         )

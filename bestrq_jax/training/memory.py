@@ -12,7 +12,7 @@ from bestrq_jax.data.loader import CALLS_AHEAD, Layout, blank_batch, rows_per_de
 from bestrq_jax.data.plan import Plan
 from bestrq_jax.errors import UserError
 from bestrq_jax.training.devices import Devices, with_shardings
-from bestrq_jax.training.steps import Steps
+from bestrq_jax.training.steps import REQUESTS, Steps
 
 
 def first_try_seconds() -> float:
@@ -66,15 +66,22 @@ def _bytes(steps: Steps, plan: Plan, rows: int, samples: int) -> int:
     devices, weights, state = steps.devices, steps.abstract_weights, steps.abstract_state
     batch = with_shardings(blank_batch(steps.task, samples, rows * devices.count), devices.by_row)
     if plan.seed is None:
-        lowered = steps.evaluate.lower(weights, batch)
+        programs = [steps.evaluate.lower(weights, batch).compile()]
     else:
         gradients, where = steps.zero_gradients.eval_shape(), np.zeros(3, np.uint32)
-        lowered = steps.accumulate.lower(weights, gradients, batch, state["loss_scale"], where)
-    analysis: Any = lowered.compile().memory_analysis()
+        scale, params = state["loss_scale"], steps.skeleton.partition(weights)[0]
+        call = steps.accumulate.lower(weights, gradients, batch, scale, where).compile()
+        requests = devices.place(np.zeros((len(devices.local), REQUESTS), np.float32))
+        update = steps.apply.lower(params, state, *call.out_info, requests, np.float32(0))
+        programs = [call, update.compile()]
+    # Added up, as an allocator may be unable to reuse one program's scratch for the other.
+    scratch = sum(map(_scratch, programs))
     # The weights are there twice: the second time as the gradients that are added up.
-    return analysis.temp_size_in_bytes + _held(
-        (weights, weights, state, [batch] * (CALLS_AHEAD + 2))
-    )
+    return scratch + _held((weights, weights, state, [batch] * (CALLS_AHEAD + 2)))
+
+
+def _scratch(compiled: Any) -> int:
+    return int(compiled.memory_analysis().temp_size_in_bytes)
 
 
 def _held(arrays: Any) -> int:

@@ -49,29 +49,31 @@ class Optimiser(NamedTuple):
         params: Weights,
         state: OptimiserState,
         gradients: Weights,
+        divisor: Array,
         loss: Array,
         rate: Array,
         *,
         scaled: Array,
     ) -> tuple[Weights, OptimiserState, Array]:
-        """Also returns the norm of the gradients before clipping."""
-        norm = optax.tree.norm(gradients)
+        """`gradients` over `divisor` is the mean gradient, whose norm is returned too."""
+        norm = optax.tree.norm(gradients) / divisor
         finite = jnp.isfinite(norm) & jnp.isfinite(loss)
-        clipped = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradients)
-        adamw = optax.adamw(rate, *self.betas, self.epsilon, weight_decay=self.weight_decay)
+        factor = jnp.minimum(1, self.clip_norm / norm) / divisor
+        clipped = jax.tree.map(lambda total: jnp.where(finite, total * factor, 0), gradients)
+        # Decays of one keep the moments as they are. Choosing between old and new ones instead
+        # would make XLA hold both.
+        b1, b2 = (jnp.where(finite, beta, 1) for beta in self.betas)
+        adamw = optax.adamw(rate, b1, b2, self.epsilon, weight_decay=self.weight_decay)
         before = {name: state[name] for name in ("mu", "nu", "count")}
         changes, inner = adamw.update(clipped, optax.tree.set(adamw.init(params), **before), params)
-        after = {name: optax.tree.get(inner, name) for name in before}
-        params, moments = jax.tree.map(
-            lambda new, old: jnp.where(finite, new, old),
-            (optax.apply_updates(params, changes), after),
-            (params, before),
-        )
+        moments = {name: optax.tree.get(inner, name) for name in ("mu", "nu")}
+        params = optax.tree.where(finite, optax.apply_updates(params, changes), params)
 
         finite_in_a_row = jnp.where(finite, state["finite_in_a_row"] + 1, 0)
-        factor = jnp.where(finite, jnp.where(finite_in_a_row % _GROWTH_INTERVAL, 1, 2), 0.5)
+        growth = jnp.where(finite, jnp.where(finite_in_a_row % _GROWTH_INTERVAL, 1, 2), 0.5)
         counts = {
-            "loss_scale": state["loss_scale"] * jnp.where(scaled, factor, 1),
+            "count": state["count"] + finite,
+            "loss_scale": state["loss_scale"] * jnp.where(scaled, growth, 1),
             "finite_in_a_row": finite_in_a_row,
             "skipped": state["skipped"] + ~finite,
             "skipped_in_a_row": jnp.where(finite, 0, state["skipped_in_a_row"] + 1),

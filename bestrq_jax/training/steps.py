@@ -23,6 +23,9 @@ from bestrq_jax.tasks.protocol import Metric, Seeds, Task
 from bestrq_jax.training.devices import AXIS, DTYPES, Devices, resolve_precision, with_shardings
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
 
+REQUESTS = 2
+"""The kinds of request that a process can make of all: to stop, and to save."""
+
 
 class Sums(NamedTuple):
     """What calls add up besides gradients."""
@@ -158,11 +161,10 @@ class Steps:
         reduced, sums, requests = reduce((stacked, sums, requests))
         loss = sums.metrics["loss"]
         divisor = loss.weight * (state["loss_scale"] if self.scaled else 1)
-        means = jax.tree.map(lambda total: total / divisor, gradients | reduced)
         # An update of filler rows alone is skipped too, but says nothing about the loss scale.
         scaled = self.scaled & (loss.weight > 0)
         params, state, norm = self.optimiser.update(
-            params, state, means, loss.total, rate, scaled=scaled
+            params, state, gradients | reduced, divisor, loss.total, rate, scaled=scaled
         )
         counters = {name: state[name] for name in ("loss_scale", "skipped", "skipped_in_a_row")}
         return params, state, self._zero_gradients(), Outcome(sums, requests, norm, counters)

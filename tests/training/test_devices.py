@@ -12,7 +12,7 @@ import pytest
 from bestrq_jax.data.loader import blank_batch
 from bestrq_jax.tasks.pretraining import Pretraining
 from bestrq_jax.training.devices import Devices, with_shardings
-from bestrq_jax.training.steps import Steps
+from bestrq_jax.training.steps import REQUESTS, Steps
 from tests.support import (
     REPOSITORY,
     bestrq,
@@ -74,7 +74,7 @@ def compiled_facts():
     batch = with_shardings(blank_batch(steps.task, 47999, 8), devices.by_row)
     where = np.zeros(3, np.uint32)
     call = steps.accumulate.lower(weights, gradients, batch, state["loss_scale"], where).compile()
-    requests = devices.place(np.zeros((4, 2), np.float32))
+    requests = devices.place(np.zeros((4, REQUESTS), np.float32))
     params = steps.skeleton.partition(weights)[0]
     update = steps.apply.lower(params, state, *call.out_info, requests, np.float32(0)).compile()
     collective = r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)[-a-z]*\("

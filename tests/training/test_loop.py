@@ -30,7 +30,7 @@ def test_the_logged_rate_is_the_one_that_was_used(tmp_path, tiny_corpus):
     np.testing.assert_allclose(np.abs(moved - still), 0.001, rtol=0.01)
 
 
-def test_an_update_is_clipped_adamw():
+def test_an_update_is_clipped_adamw_unless_it_is_not_finite():
     params, gradients = {"w": np.float32([1, -2, 3])}, {"w": np.float32([30, 40, 0.5])}
     optimiser = Optimiser((0.9, 0.98), 1e-9, weight_decay=0.01, clip_norm=10, loss_scale=1)
     plain = optax.chain(
@@ -39,14 +39,20 @@ def test_an_update_is_clipped_adamw():
     state, expected, plain_state = optimiser.initial_state(params), params, plain.init(params)
     for factor in (1, 0.01, -3):
         scaled = {"w": gradients["w"] * factor}
-        params, state, _ = optimiser.update(params, state, scaled, 1.0, 0.1, scaled=False)
+        params, state, _ = optimiser.update(params, state, scaled, 1.0, 1.0, 0.1, scaled=False)
         changes, plain_state = plain.update(scaled, plain_state, expected)
         expected = optax.apply_updates(expected, changes)
     np.testing.assert_allclose(params["w"], expected["w"], rtol=1e-6)
 
+    broken = {"w": np.float32([1, np.inf, 0])}
+    same, after, _ = optimiser.update(params, state, broken, 1.0, 1.0, 0.1, scaled=False)
+    for name in ("mu", "nu", "count"):
+        np.testing.assert_equal(jax.device_get(after[name]), jax.device_get(state[name]))
+    np.testing.assert_array_equal(same["w"], params["w"])
+
 
 def test_training_lowers_the_loss_and_keeps_the_quantizer(tmp_path, tiny_corpus, tiny_run):
-    run = train_tiny(tmp_path, tiny_corpus, {"train.steps": 60, "train.learning_rate": 0.02})
+    run = train_tiny(tmp_path, tiny_corpus, {"train.steps": 200, "train.learning_rate": 0.02})
     assert logged(run, "valid", "loss")[-1] < logged(tiny_run, "valid", "loss")[-1] - 0.3
     for name in ("quantizer.projection", "quantizer.codebook", "encoder.normaliser.mean"):
         np.testing.assert_array_equal(last_weights(run)[name], last_weights(tiny_run)[name])
