@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 from orbax.checkpoint import v1 as ocp
 
 from bestrq_jax.console import warn
@@ -80,13 +81,18 @@ class Checkpoints:
 
     def load(self, step: int, **targets: Any) -> dict[str, Any]:
         """Reads the named items, each into a tree of `jax.ShapeDtypeStruct` with shardings."""
-        try:
-            return ocp.load_checkpointables(self.folder / str(step), targets)
-        except ValueError as error:
-            raise UserError(
-                f"checkpoint {step} of {self.folder.parent} does not fit the model that its config"
-                f" describes: {_gist(error)}"
-            ) from error
+        path = self.folder / str(step)
+        # Orbax would find a mismatch only while reading, and answer with pages of tracebacks.
+        for item, target in targets.items():
+            stored, wanted = _shapes(ocp.metadata(path, item).metadata), _shapes(target)
+            for name in stored | wanted:
+                if stored.get(name) != wanted.get(name):
+                    raise UserError(
+                        f"{path} does not fit the config: {item}{name} is"
+                        f" {stored.get(name, 'absent')} there, and {wanted.get(name, 'absent')}"
+                        " here."
+                    )
+        return ocp.load_checkpointables(path, targets)
 
     def recover(self) -> None:
         """Makes the newest checkpoint an intact one. For the process that holds the run's lock."""
@@ -176,6 +182,11 @@ class Checkpoints:
     def _clear_unfinished(self) -> None:
         for path in self.folder.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path): tuple(leaf.shape) for path, leaf in leaves}
 
 
 def _checksum(path: Path) -> int:

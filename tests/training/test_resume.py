@@ -75,7 +75,7 @@ def test_weights_of_two_layers_never_load_into_three(copy):
     config = json.loads((copy / "config.json").read_text())
     config["model"]["layers"] = 3
     (copy / "config.json").write_text(json.dumps(config))
-    with pytest.raises(UserError, match="does not fit"):
+    with pytest.raises(UserError, match=r"does not fit.* is \(2, .* there, and \(3, "):
         last_weights(copy)
 
 
