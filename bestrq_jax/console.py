@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 _PLAIN_LINE_SECONDS = 30
@@ -16,8 +16,10 @@ class Advance(Protocol):
 
 def say(message: str) -> None:
     # One write, so that lines from several threads or processes never interleave.
-    sys.stderr.write(message + "\n")
-    sys.stderr.flush()
+    # Ctrl-C also ends a `tee` that this goes to, which must not cost the run its last save.
+    with suppress(BrokenPipeError):
+        sys.stderr.write(message + "\n")
+        sys.stderr.flush()
 
 
 def warn(message: str) -> None:
@@ -25,7 +27,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: float | None, done: int = 0) -> Iterator[Advance]:
+def progress(label: str, total: float | None, done: float = 0) -> Iterator[Advance]:
     """A bar on a terminal; elsewhere a plain line every half minute."""
     if not sys.stderr.isatty():
         yield _plain_lines(label, total, done)
@@ -46,7 +48,7 @@ def progress(label: str, total: float | None, done: int = 0) -> Iterator[Advance
         speed_estimate_period=600,
         transient=True,
     ) as bar:
-        task = bar.add_task(label, total=total, completed=done, note="")
+        task = bar.add_task(label, total=total, completed=int(done), note="")
         yield lambda amount=1, note="": bar.update(task, advance=amount, note=note)
 
 
