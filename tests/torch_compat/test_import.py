@@ -11,6 +11,7 @@ pytest.importorskip("speechbrain")
 
 import torch
 from hyperpyyaml import resolve_references
+from orbax.checkpoint import v1 as ocp
 from speechbrain.processing.features import InputNormalization
 
 from bestrq_jax.cli import main
@@ -41,7 +42,7 @@ def imported(source, out, presets=""):
 
 def optimiser_state(run, step):
     with warnings.catch_warnings(action="ignore"):  # Orbax would like to be told the devices.
-        state = Checkpoints(run / "checkpoints").load(step, optimiser=None)["optimiser"]
+        state = ocp.load(run / "checkpoints" / str(step), checkpointable_name="optimiser")
     return jax.device_get(state)
 
 
