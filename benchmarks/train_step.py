@@ -18,7 +18,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from bestrq_jax.cli.runtime import keep_freed_memory
+from bestrq_jax.cli.runtime import keep_freed_memory, prepare_process
 from bestrq_jax.training.config import read_config
 
 Chunks = tuple[int, int] | None
@@ -106,17 +106,18 @@ def peer_update(args: argparse.Namespace, audio: np.ndarray) -> Update:
     return update
 
 
-def set_up(side: str, args: argparse.Namespace) -> float:
-    """Builds a side and warms it up. Returns the seconds to the end of its first update."""
+def set_up(side: str, args: argparse.Namespace) -> None:
+    """Builds a side, and warms it up with each chunking."""
     global _update
-    began = time.perf_counter()
-    if side != PEER:
+    if side == OURS:
+        prepare_process()
+    elif side == TUNED_PEER:
         keep_freed_memory()
     shape = (args.rows, round(16000 * args.seconds))
     audio = np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float32)
     _update = (our_update if side == OURS else peer_update)(args, audio)
-    _update(CHUNKINGS[-1])
-    return time.perf_counter() - began
+    for chunks in CHUNKINGS:
+        _update(chunks)
 
 
 def timed(chunks: Chunks) -> float:
@@ -145,18 +146,19 @@ def main() -> None:
             side: stack.enter_context(ProcessPoolExecutor(1, spawn))
             for side in (OURS, PEER, TUNED_PEER)
         }
-        first = {side: pool.submit(set_up, side, args).result() for side, pool in sides.items()}
+        for side, pool in sides.items():
+            pool.submit(set_up, side, args).result()
         times: dict[str, list[float]] = {side: [] for side in sides}
         for chunks in CHUNKINGS * args.rounds:
             for side, pool in sides.items():
                 times[side].append(pool.submit(timed, chunks).result())
-        print("| Side | Update, s (range) | Audio s/s | Peak host GB | First update, s | Ratio |")
-        print("|---|---|---|---|---|---|")
+        print("| Side | Update, s (range) | Audio s/s | Peak host GB | Ratio |")
+        print("|---|---|---|---|---|")
         for side, pool in sides.items():
             mean, peak = statistics.mean(times[side]), pool.submit(peak_gigabytes).result()
             print(
                 f"| {side} | {mean:.2f} ({min(times[side]):.2f}-{max(times[side]):.2f})"
-                f" | {args.rows * args.seconds / mean:.1f} | {peak:.1f} | {first[side]:.0f}"
+                f" | {args.rows * args.seconds / mean:.1f} | {peak:.1f}"
                 f" | {mean / statistics.mean(times[OURS]):.2f} |"
             )
 
