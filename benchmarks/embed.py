@@ -33,9 +33,8 @@ import bestrq_jax
 from bestrq_jax.cli.runtime import keep_freed_memory, prepare_process
 
 RATE = 16000
-# Sorted by length, up to this much padded audio a batch (0 is one clip at a time), and whether the
-# peer gets our allocator settings. Batches of 80 s are slower than those of 30.
-PEER_SETTINGS = ((0, False), (30, False), (30, True))
+# Sorted by length, up to this much padded audio a batch. 0 is one clip at a time.
+PEER_BATCH_SECONDS = (0, 30, 80)
 
 
 def apart(function: Callable[..., Any], *arguments: object) -> Any:
@@ -95,11 +94,11 @@ def our_second_pass(run: Path, speech: Path, out: Path) -> float:
 
 
 def peer_pass(
-    scratch: Path, speech: Path, batch_seconds: int, tuned: bool, launched: float
+    scratch: Path, speech: Path, batch_seconds: int, launched: float
 ) -> tuple[float, float]:
     """Seconds since the process was launched, and those of the embedding alone."""
-    if tuned:
-        keep_freed_memory()
+    # The peer gains from our allocator settings too.
+    keep_freed_memory()
     import torch
 
     from benchmarks.peer import Peer
@@ -109,7 +108,7 @@ def peer_pass(
     peer.model.load_state_dict(torch.load(scratch / "export" / "model.ckpt"), strict=True)
     peer.to(device).eval()
     out = scratch / f"peer-{batch_seconds}"
-    out.mkdir(exist_ok=True)
+    out.mkdir()
     with torch.inference_mode():
         peer.frames(torch.randn(1, RATE, device=device))
         began = time.perf_counter()
@@ -138,10 +137,9 @@ def folder(speech: Path, scratch: Path) -> None:
     print(f"{len(clips_of(speech))} clips, {seconds:.0f} s; our peak is {gigabytes:.1f} GB")
     print("| Side | Whole process, s | Embedding alone, s |\n|---|---|---|")
     print(f"| bestrq embed | {cold:.1f} at first, then {warm:.1f} | {steady:.1f} |", flush=True)
-    for batch_seconds, tuned in PEER_SETTINGS:
-        whole, alone = apart(peer_pass, scratch, speech, batch_seconds, tuned, time.time())
+    for batch_seconds in PEER_BATCH_SECONDS:
+        whole, alone = apart(peer_pass, scratch, speech, batch_seconds, time.time())
         name = f"batches of {batch_seconds} s" if batch_seconds else "one clip at a time"
-        name += ", our allocator settings" * tuned
         print(
             f"| SpeechBrain, {name}"
             f" | {whole:.1f} ({whole / cold:.2f}x, then {whole / warm:.2f}x)"

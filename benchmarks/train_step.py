@@ -110,7 +110,7 @@ def set_up(side: str, args: argparse.Namespace) -> None:
     """Builds a side, and warms it up with each chunking."""
     global _update
     if side == OURS:
-        prepare_process()
+        prepare_process(training=True)
     elif side == TUNED_PEER:
         keep_freed_memory()
     shape = (args.rows, round(16000 * args.seconds))

@@ -19,14 +19,15 @@ def keep_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
-def prepare_process(*, deterministic: bool = False) -> None:
+def prepare_process(*, training: bool = False, deterministic: bool = False) -> None:
     """Call it before JAX is imported."""
     keep_freed_memory()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bestrq_jax")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # A queued call holds its scratch while it waits, and a CPU gains nothing from the queue.
-    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
+    if training:
+        # A queued call holds its scratch while it waits, and a CPU gains nothing from the queue.
+        os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
     if deterministic:
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
             if membership:
                 raise UserError("data.train is not set. Several processes never run the demo.")
             request = _demo(args.config, request, overrides)
-        prepare_process(deterministic=request.config.train.deterministic)
+        prepare_process(training=True, deterministic=request.config.train.deterministic)
         workdir = Path(args.workdir or request.default_workdir)
         command = f"{_PROGRAM} {shlex.join(args.words[1:])}"
         work = partial(_train, request, workdir, command, stop)
