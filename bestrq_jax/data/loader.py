@@ -1,6 +1,5 @@
 """From a plan to arrays: cuts updates into calls, and decodes this process's rows ahead of use."""
 
-import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import numpy as np
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.console import warn
 from bestrq_jax.data.corpus import Corpus, Utterance
+from bestrq_jax.data.parallel import usable_cores
 from bestrq_jax.data.plan import Bucket, Group, Plan
 
 Arrays = dict[str, np.ndarray]
@@ -100,7 +100,7 @@ class Loader:
             grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
         )
         # The decoders release the interpreter, so threads are enough.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+        with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as threads:
             calls = grain.experimental.FlatMapIterDataset(updates, _Cut(self._layout)).map(
                 lambda call: call._replace(batch=self._place(self._read(call.batch, threads)))
             )
