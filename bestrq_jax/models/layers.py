@@ -9,10 +9,10 @@ from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from bestrq_jax.models.hashing import Seed, derive, random_normal, random_signed
-from bestrq_jax.models.primitives import project
+from bestrq_jax.models.primitives import AXIS, project
 
 KEPT = "kept"
 """Names the results that the backward pass keeps. It recomputes the cheap ones between them."""
@@ -68,6 +68,38 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return _standardise(x, self.epsilon) * self.scale[...].ravel() + self.bias[...].ravel()
+
+
+class BatchNorm(nnx.Module):
+    """Normalises each channel. Padding and filler rows stay out of its statistics."""
+
+    def __init__(self, channels: int, *, momentum: float = 0.1, epsilon: float = 1e-5) -> None:
+        self.momentum, self.epsilon = momentum, epsilon
+        self.scale = nnx.Param(jnp.ones(channels))
+        self.bias = nnx.Param(jnp.zeros(channels))
+        self.mean = nnx.BatchStat(jnp.zeros(channels))
+        self.variance = nnx.BatchStat(jnp.ones(channels))
+
+    def __call__(
+        self, x: Float[Array, "*batch channels"], real: Bool[Array, "*batch"], *, training: bool
+    ) -> Float[Array, "*batch channels"]:
+        """In training, the statistics are those of this call on all the devices along `AXIS`."""
+        mean, variance = self.mean[...], self.variance[...]
+        if training:
+            count = lax.psum(real.sum(dtype=jnp.float32), AXIS)
+
+            def average(values: Array) -> Array:
+                total = jnp.where(real[..., None], values, 0).reshape(-1, x.shape[-1]).sum(0)
+                return lax.psum(total, AXIS) / jnp.maximum(count, 1)
+
+            mean = average(x)
+            variance = average(jnp.square(x - mean))
+            # One value has no variance, and would pull the running one towards zero.
+            share = jnp.where(count > 1, self.momentum, 0)
+            unbiased = variance * count / jnp.maximum(count - 1, 1)
+            self.mean[...] += share * (mean - self.mean[...])
+            self.variance[...] += share * (unbiased - self.variance[...])
+        return (x - mean) * (lax.rsqrt(variance + self.epsilon) * self.scale[...]) + self.bias[...]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

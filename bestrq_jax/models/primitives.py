@@ -12,6 +12,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+AXIS = "data"
+"""The name of the axis along which training spreads a batch over devices."""
+
 # XLA leaves half of an AVX-512 register unused unless told. Other back ends ignore this.
 jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
 """`jax.jit`, for the outermost function that runs a model."""

@@ -13,8 +13,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bestrq_jax.errors import UserError
+from bestrq_jax.models.primitives import AXIS
 
-AXIS = "data"
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -17,10 +17,10 @@ from ml_collections import ConfigDict
 
 from bestrq_jax.data.loader import TALLY
 from bestrq_jax.models.hashing import derive, mix
-from bestrq_jax.models.primitives import jit
+from bestrq_jax.models.primitives import AXIS, jit
 from bestrq_jax.models.weights import Skeleton, Weights, weights_of
 from bestrq_jax.tasks.protocol import Metric, Seeds, Task
-from bestrq_jax.training.devices import AXIS, DTYPES, Devices, resolve_precision, with_shardings
+from bestrq_jax.training.devices import DTYPES, Devices, resolve_precision, with_shardings
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
 
 REQUESTS = 2

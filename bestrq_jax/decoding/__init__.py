@@ -1,0 +1,1 @@
+"""From a model's scores to tokens: CTC, beam search and its scorers."""
