@@ -29,6 +29,9 @@ def change_speed(audio: np.ndarray, percent: int) -> np.ndarray:
 
 def through_codec(audio: np.ndarray, codec: str) -> np.ndarray:
     """Encoded and decoded again, in step with the input."""
+    # Opus decodes silence to a tiny offset, which a later change of amplitude would blow up.
+    if not audio.any():
+        return audio
     container, encoding = CODECS[codec]
     # Encoders take nothing beyond full scale.
     scale = max(1.0, float(np.abs(audio).max()))

@@ -59,7 +59,8 @@ def _numbers(name: str, options: ConfigDict, rng: np.random.Generator, samples: 
     unit = "frames" if name.startswith("time_") else "bins"
     match name:
         case "drop_freq":
-            starts = rng.uniform(*options.drop_freq_start, int(whole(options.drop_freq_count)))
+            low, high = options.drop_freq_start
+            starts = rng.uniform(low, high, int(whole(options.drop_freq_count)))
             return (notch_taps(starts, options.drop_freq_width),)
         case "drop_chunk":
             sizes = spans(options.drop_chunk_samples)

@@ -30,7 +30,7 @@ class Source:
         self._lock = threading.Lock()
 
     def check(self) -> None:
-        """Refuses a corpus if nothing in an even sample of it can be read."""
+        """Refuses a corpus if nothing in an even sample of it can be used."""
         reason, tried = "it is empty", spread(len(self._corpus))
         for index in tried:
             try:
@@ -40,8 +40,8 @@ class Source:
             else:
                 return
         raise UserError(
-            f"None of the {len(tried)} files tried in {self._key} can be read ({reason}). "
-            "Restore them, or switch off the augmentation that uses them."
+            f"None of the {len(tried)} files tried in {self._key} can be used ({reason}). "
+            "Replace them, or switch off the augmentation that uses them."
         )
 
     def stretch(
@@ -68,7 +68,7 @@ class Source:
         def read(clip: Utterance) -> np.ndarray:
             head = self._head(clip)
             if not head.any():
-                raise BadAudio(clip.path, "is silent")
+                raise BadAudio(clip.path, "begins with ten seconds of silence")
             return align_response(head, taps)
 
         return self._draw(rng, read)
@@ -99,6 +99,8 @@ class Source:
     def _read_head(self, clip: Utterance) -> np.ndarray:
         if clip.samples <= SHORT_SAMPLES:
             audio = clip.read(self._channel)
+            if self._short and not audio.any():
+                raise BadAudio(clip.path, "is silent")
         else:
             audio = self._part(clip, 0, SHORT_SAMPLES - DURATION_SLACK)
         audio.flags.writeable = False
