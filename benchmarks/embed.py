@@ -65,7 +65,7 @@ def make_run(path: Path, presets: str) -> None:
     from bestrq_jax.training.run import Run
 
     request, run = read_config(f"bestrq:{presets}"), Run(path)
-    task = Pretraining(request.config)
+    task = Pretraining(request.config, Path())
     weights = jax.jit(lambda: weights_of(task.build_model(nnx.Rngs(0), np.float32)))()
     run.claim(config=request.name, presets=request.presets, command="")
     run.write_config(request.config)

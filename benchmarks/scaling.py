@@ -62,7 +62,7 @@ def count_operations(steps: Steps, samples: int) -> int:
     """Of one utterance, from its audio to its gradients."""
     batch = blank_batch(steps.task, samples, steps.devices.count)
     gradients, scale = steps.zero_gradients.eval_shape(), steps.abstract_state["loss_scale"]
-    where = np.zeros(3, np.uint32)
+    where = np.zeros(4, np.uint32)
     traced = steps.accumulate.trace(steps.abstract_weights, gradients, batch, scale, where)
     return products(traced.jaxpr.jaxpr)
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def our_update(args: argparse.Namespace, audio: np.ndarray) -> Update:
     from bestrq_jax.training.steps import REQUESTS, Steps
 
     config = read_config(f"bestrq:{args.preset}", {"train.precision": args.precision}).config
-    task, devices = Pretraining(config), Devices()
+    task, devices = Pretraining(config, Path()), Devices()
     steps = Steps(task, config, devices)
     rows, samples = audio.shape
     plan = EvaluationPlan(np.full(rows, samples), 1)
@@ -61,16 +62,14 @@ def our_update(args: argparse.Namespace, audio: np.ndarray) -> Update:
         sums = []
         for start in range(0, rows, each):
             call = devices.place({name: x[start : start + each] for name, x in batch.items()})
-            where = np.array([0, 1, start], np.uint32)
+            where = np.array([0, 1, start, 0], np.uint32)
             gradients, more = steps.accumulate(weights, gradients, call, state["loss_scale"], where)
             sums.append(more)
         total = jax.tree.map(lambda *parts: sum(parts, jnp.float32(0)), *sums)
-        params, frozen = steps.skeleton.partition(weights)
         requests = devices.place(np.zeros((devices.count, REQUESTS), np.float32))
-        params, state, gradients, outcome = jax.block_until_ready(
-            steps.apply(params, state, gradients, total, requests, np.float32(1e-4))
+        weights, state, gradients, outcome = jax.block_until_ready(
+            steps.apply(weights, state, gradients, total, requests, np.full(2, 1e-4, np.float32))
         )
-        weights = params | frozen
         loss = outcome.sums.metrics["loss"]
         return float(loss.total / loss.weight)
 

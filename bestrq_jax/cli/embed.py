@@ -2,15 +2,13 @@
 
 import argparse
 
-from bestrq_jax.cli.options import add_run_arguments
-from bestrq_jax.cli.runtime import prepare_process
-from bestrq_jax.errors import UserError
+from bestrq_jax.cli import options
 from bestrq_jax.inference.windows import WINDOW_SECONDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, folders or manifests")
+    options.add_run_arguments(parser)
+    options.add_audio_arguments(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the .npy files")
     parser.add_argument(
         "--layer",
@@ -19,14 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N|all",
         help="0 is the first layer's input; default: the last",
     )
-    parser.add_argument(
-        "--chunk-size", type=int, metavar="FRAMES", help="encode in chunks; default: full context"
-    )
-    parser.add_argument(
-        "--left-chunks", type=int, metavar="N", help="earlier chunks in view; default: all"
-    )
-    parser.add_argument("--channel", type=int, metavar="N", help="from 0; default: their average")
-    parser.add_argument("--root", help="what $data_root means; default: the manifest's folder")
+    options.add_chunk_arguments(parser)
     parser.add_argument(
         "--window-seconds",
         type=float,
@@ -34,21 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="longer audio is encoded in overlapping windows; default: %(default)g",
     )
-    parser.add_argument(
-        "--batch-seconds", type=float, metavar="S", help="audio in one call; it decides memory only"
-    )
 
 
 def run(args: argparse.Namespace) -> None:
-    prepare_process()
     from bestrq_jax.data.preparing import describe_time
-    from bestrq_jax.inference.model import load
-    from bestrq_jax.training.compilation_cache import mending_cache
 
-    with mending_cache():
-        model = load(
-            args.run_path, step=args.step, precision=args.precision, trust_code=args.trust_code
-        )
+    with options.loaded(args, "embed", "bestrq") as model:
         written = model.embed_to_folder(
             args.audio,
             args.out,
@@ -62,11 +44,7 @@ def run(args: argparse.Namespace) -> None:
         )
     count = len(written.files)
     print(f"{args.out}: {count:,} file{'s' * (count != 1)}, {describe_time(written.seconds)}")
-    if written.left_out:
-        raise UserError(
-            f"{written.left_out:,} of {count + written.left_out:,} inputs could not be embedded;"
-            " the warnings say why."
-        )
+    options.refuse_partial(count, written.left_out, "embedded")
 
 
 def layer(text: str) -> int | str:

@@ -33,8 +33,13 @@ def run(args: argparse.Namespace) -> None:
     request = read_config(args.config, overrides)
     prepare_process()
     from bestrq_jax.training.importing import import_run
+    from bestrq_jax.training.run import task_class
 
     import_run(args.source, request, args.out, command=shlex.join(["bestrq", *args.words]))
+    if (
+        converter := task_class(request.config.task, trust_code=True).converter
+    ) and not converter.resumable:
+        return
     flags = [
         f"--config.{key}={value}" for key, value in ({"data.train": "FOLDER"} | overrides).items()
     ]

@@ -83,6 +83,9 @@ def _train(request: Request, workdir: Path, command: str, stop: StopRequest) -> 
 def _demo(spec: str, request: Request, overrides: dict[str, str]) -> Request:
     say("No data.train was given, so the demo preset runs on the built-in, synthetic sample.")
     presets = [*(name for name in request.presets if name != "demo"), "demo"]
-    sample = resources.files("bestrq_jax.data") / "sample" / "speech.csv"
+    sample = resources.files("bestrq_jax.data") / "sample"
+    data = {"data.train": str(sample / "speech.csv")}
+    if request.config.augment.noise:
+        data["data.noise"] = str(sample / "noise")
     spec = f"{spec.partition(':')[0]}:{','.join(presets)}"
-    return read_config(spec, overrides | {"data.train": str(sample)})
+    return read_config(spec, data | overrides | {"data.train": data["data.train"]})

@@ -50,6 +50,8 @@ class Call(NamedTuple):
     last: bool
     """Whether it completes its update."""
     batch: Any
+    rows: Sequence[int] = ()
+    """Where this process's rows are in the corpus. Filler follows them."""
 
 
 def rows_per_device(bucket: Bucket, seconds_per_device: float, devices: int) -> int:
@@ -102,7 +104,7 @@ class Loader:
         # The decoders release the interpreter, so threads are enough.
         with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as threads:
             calls = grain.experimental.FlatMapIterDataset(updates, _Cut(self._layout)).map(
-                lambda call: call._replace(batch=self._place(self._read(call.batch, threads)))
+                lambda call: self._read(call, threads)
             )
             ahead = grain.experimental.ThreadPrefetchIterDataset(
                 calls, prefetch_buffer_size=CALLS_AHEAD
@@ -110,7 +112,8 @@ class Loader:
             with closing(iter(ahead)) as iterator:
                 yield iterator
 
-    def _read(self, group: Group, threads: ThreadPoolExecutor) -> Arrays:
+    def _read(self, call: Call, threads: ThreadPoolExecutor) -> Call:
+        group: Group = call.batch
         each = self._layout.rows[group.bucket]
         own = [device * each + row for device in self._layout.local for row in range(each)]
         batch = blank_batch(self._task, self._plan.buckets[group.bucket].longest, len(own))
@@ -122,7 +125,8 @@ class Loader:
                     batch[name][slot, ...][tuple(map(slice, value.shape))] = value
 
         list(threads.map(fill, range(len(own))))
-        return batch
+        rows = [int(group.rows[place]) for place in own if place < len(group.rows)]
+        return call._replace(batch=self._place(batch), rows=rows)
 
     def _row(self, index: int, visit: int) -> Arrays:
         utterance, seed = self._corpus[index], self._plan.seed

@@ -51,7 +51,10 @@ class EvaluationPlan:
 
     seed: int | None = None
 
-    def __init__(self, samples: Int[np.ndarray, " rows"], most_buckets: int) -> None:
+    def __init__(
+        self, samples: Int[np.ndarray, " rows"], most_buckets: int, *, final: bool = False
+    ) -> None:
+        self.final = final
         most = min(most_buckets, _EVALUATION_BUCKETS)
         edges, bucket_of = fit_buckets(samples, most, _EVALUATION_PADDING)
         members = [np.flatnonzero(bucket_of == bucket) for bucket in range(len(edges))]
@@ -91,14 +94,21 @@ class TrainingPlan:
         self,
         samples: Int[np.ndarray, " rows"],
         *,
-        seconds_per_update: float,
+        seconds_per_update: float | None = None,
+        rows_per_update: int | None = None,
         epochs: int,
         seed: int,
         most_buckets: int,
         source: Int[np.ndarray, " rows"] | None = None,
         weights: Sequence[float] | None = None,
     ) -> None:
-        """`weights` are each `source`'s share of the audio; without them, each row counts once."""
+        """An update's size is in seconds or in rows.
+
+        `weights` are each `source`'s share of the audio; without them, each row counts once.
+        """
+        per_update = rows_per_update or seconds_per_update
+        assert per_update
+        piece = 1 if rows_per_update and rows_per_update < 4 * _PIECE_ROWS else _PIECE_ROWS
         self.seed: int | None = seed
         edges, bucket_of = fit_buckets(samples, most_buckets, _TRAINING_PADDING)
         self.buckets: list[Bucket] = []
@@ -109,15 +119,15 @@ class TrainingPlan:
         for bucket, edge in enumerate(edges):
             pools = _pools(np.flatnonzero(bucket_of == bucket), samples, source, repeats)
             rows = sum(pool.quota for pool in pools)
-            mean = sum(pool.seconds for pool in pools) / rows
-            size = max(1, round(seconds_per_update / mean))
+            mean = 1 if rows_per_update else sum(pool.seconds for pool in pools) / rows
+            size = max(1, round(per_update / mean))
             self._pools.append(pools)
             self.buckets.append(Bucket(edge, min(size, rows)))
             self._whole += [_Span(bucket, i * size, (i + 1) * size) for i in range(rows // size)]
-            for start in range(rows - rows % size, rows, _PIECE_ROWS):
-                stop = min(start + _PIECE_ROWS, rows)
+            for start in range(rows - rows % size, rows, piece):
+                stop = min(start + piece, rows)
                 spare.append((_Span(bucket, start, stop), mean * (stop - start)))
-        self._mixed = _share_out(spare, seconds_per_update)
+        self._mixed = _share_out(spare, per_update)
         self.updates_per_epoch = len(self._whole) + len(self._mixed)
         self.rows_per_epoch = sum(pool.quota for pools in self._pools for pool in pools)
         self.seconds_per_epoch = sum(pool.seconds for pools in self._pools for pool in pools)
@@ -175,13 +185,13 @@ def _pools(
     return pools
 
 
-def _share_out(spare: list[tuple[_Span, float]], seconds_per_update: float) -> list[list[_Span]]:
-    """Deals spans, each with its seconds, into updates of about equal length."""
+def _share_out(spare: list[tuple[_Span, float]], per_update: float) -> list[list[_Span]]:
+    """Deals spans, each with its seconds or rows, into updates of about equal size."""
     if not spare:
         return []
-    spans, seconds = zip(*spare, strict=True)
-    count = max(1, round(sum(seconds) / seconds_per_update))
-    update_of = (np.cumsum(seconds) - np.divide(seconds, 2)) * count // sum(seconds)
+    spans, sizes = zip(*spare, strict=True)
+    count = max(1, round(sum(sizes) / per_update))
+    update_of = (np.cumsum(sizes) - np.divide(sizes, 2)) * count // sum(sizes)
     updates: dict[float, dict[int, _Span]] = {}
     for update, span in zip(update_of, spans, strict=True):
         joined = updates.setdefault(update, {})

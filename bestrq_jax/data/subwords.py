@@ -39,7 +39,12 @@ def _sample(texts: Iterable[str]) -> tuple[list[str], set[str]]:
 
 
 def train_model(
-    texts: Iterable[str], size: int, kind: Kind, coverage: float, max_piece_length: int
+    texts: Iterable[str],
+    size: int,
+    kind: Kind,
+    coverage: float,
+    max_piece_length: int,
+    at_most: bool,
 ) -> bytes:
     """Gives the serialised model, for texts that are already normalised."""
     import sentencepiece
@@ -54,6 +59,9 @@ def train_model(
     if not lines:
         raise UserError("The text is empty, so there are no pieces to learn.")
 
+    if at_most:
+        size = max(size, len(alphabet) + 2)
+
     def refusal(bound: str, fitting: int | str) -> UserError:
         return UserError(
             f"A vocabulary of {size} does not fit this text. Set its size to {bound} {fitting}."
@@ -67,6 +75,7 @@ def train_model(
             model_type=kind,
             # With too small a size, "char" would drop characters without a word.
             vocab_size=len(alphabet) + 2 if kind == "char" else min(max(size, 1), 2**30),
+            hard_vocab_limit=not at_most,
             character_coverage=coverage,
             max_sentencepiece_length=max_piece_length,
             unk_id=0,

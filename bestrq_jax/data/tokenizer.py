@@ -155,9 +155,14 @@ def train_sentencepiece(
     kind: Kind,
     coverage: float = 1.0,
     max_piece_length: int = 10,
+    at_most: bool = False,
 ) -> SentencePiece:
-    """Learns `size` pieces, id 0 included. For "char", `size` is only an upper bound."""
-    return SentencePiece(train_model(map(normalise, texts), size, kind, coverage, max_piece_length))
+    """Learns `size` pieces, id 0 included. For "char", `size` is only an upper bound.
+
+    With `at_most`, it learns as many as the text has room for, and at least its characters.
+    """
+    texts = map(normalise, texts)
+    return SentencePiece(train_model(texts, size, kind, coverage, max_piece_length, at_most))
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:

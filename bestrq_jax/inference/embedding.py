@@ -30,6 +30,7 @@ class Embedder:
     chunking: Chunking | None
     window_seconds: float
     batch_seconds: float | None
+    doing: str = "embedding"
 
     def __post_init__(self) -> None:
         if not 1 <= self.window_seconds <= _LONGEST_WINDOW_SECONDS:
@@ -45,7 +46,7 @@ class Embedder:
     def __call__(self, clips: Sequence[Clip]) -> Iterator[tuple[int, Blocks]]:
         """Each clip's index and frames, in no set order. Use up one's blocks before the next's."""
         seconds = sum(clip.samples for clip in clips) / SAMPLE_RATE
-        with progress("embedding (seconds of audio)", np.ceil(seconds)) as advance:
+        with progress(f"{self.doing} (seconds of audio)", np.ceil(seconds)) as advance:
 
             def counted(blocks: Blocks) -> Blocks:
                 for block in blocks:

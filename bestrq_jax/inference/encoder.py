@@ -1,5 +1,6 @@
 """A run's speech encoder as compiled functions: one for batches, one for a stream's chunks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,11 +18,16 @@ from bestrq_jax.training.saved import Saved
 
 
 class CompiledEncoder:
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: Saved, head: Callable[[Any, Array], Array] | None = None) -> None:
+        """`head` takes the model and the encoder's frames, and gives what is returned instead."""
         self.module: SpeechEncoder = getattr(saved.model(), "encoder", None)  # type: ignore[assignment]
         if not isinstance(self.module, SpeechEncoder):
             raise UserError(f"the model of {saved.run.path} has no speech encoder.")
         self.depth, self.width = self.module.conformer.depth, self.module.conformer.width
+        self._head = head or (lambda model, frames: frames)
+        if head:
+            frame = jax.ShapeDtypeStruct((1, self.width), jnp.float32)
+            self.width = jax.eval_shape(head, saved.model(), frame).shape[-1]
         self.stride = SUBSAMPLING * self.module.filterbank.hop
         self._skeleton, self._weights = saved.skeleton, saved.weights
         # The weights are arguments: as constants, they would be copied into every compilation.
@@ -55,15 +61,17 @@ class CompiledEncoder:
         chunking: Chunking | None,
         layers: Layers,
     ) -> Array:
-        encoder = self._skeleton.bind(weights).encoder
+        model = self._skeleton.bind(weights)
+        encoder = model.encoder
         chunks = chunking and Chunks(*(jnp.full(len(audio), size) for size in chunking))
         skipped = None
         if layers.stacked and layers.number is not None:
             skipped = jnp.arange(self.depth) >= layers.number
         features, frames = encoder.features(audio, samples)
-        return layers.pick(
-            encoder(features, frames, chunks=chunks, skipped=skipped, all_layers=layers.stacked)
+        encoded = encoder(
+            features, frames, chunks=chunks, skipped=skipped, all_layers=layers.stacked
         )
+        return self._head(model, layers.pick(encoded))
 
     def _trace_step(
         self,
@@ -73,7 +81,8 @@ class CompiledEncoder:
         state: StreamState,
         layers: Layers,
     ) -> tuple[Array, StreamState]:
-        encoder = self._skeleton.bind(weights).encoder
+        model = self._skeleton.bind(weights)
+        encoder = model.encoder
         features = encoder.normaliser(encoder.filterbank.decibels(audio[None]), frames[None])
         encoded, state = encoder.step(features, frames[None], state, all_layers=layers.stacked)
-        return layers.pick(encoded)[0], state
+        return self._head(model, layers.pick(encoded))[0], state

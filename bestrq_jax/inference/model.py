@@ -1,8 +1,7 @@
-"""`load`, and what a loaded run can do."""
+"""What a loaded speech encoder can do."""
 
 import os
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,37 +12,23 @@ from bestrq_jax.inference.adapting import adaptation_command
 from bestrq_jax.inference.clips import Audio, gather, gather_named
 from bestrq_jax.inference.embedding import Embedder
 from bestrq_jax.inference.encoder import CompiledEncoder
+from bestrq_jax.inference.loading import Loaded, Written, output_folder
 from bestrq_jax.inference.npy import write_npy
 from bestrq_jax.inference.streaming import Stream
 from bestrq_jax.inference.view import Chunking, Layer, Layers
 from bestrq_jax.inference.windows import WINDOW_SECONDS
-from bestrq_jax.training.devices import DTYPES
-from bestrq_jax.training.saved import Saved, open_saved
+from bestrq_jax.training.saved import Saved
 
 
-class Written(NamedTuple):
-    files: list[Path]
-    seconds: float
-    left_out: int
-
-
-class Model:
-    """A trained speech encoder.
-
-    A task that adds a method takes its input with `gather`, hands its compiled function to
-    `run_batches`, and returns through `Inputs.arrange`.
-    """
+class Embedding(Loaded):
+    """A model that holds the speech encoder, and gives its frames."""
 
     def __init__(self, saved: Saved) -> None:
-        self.saved = saved
+        super().__init__(saved)
         self._encoder = CompiledEncoder(saved)
         self.layers, self.width = self._encoder.depth, self._encoder.width
         self.frame_seconds = self._encoder.stride / SAMPLE_RATE
         self.can_stream = self._encoder.module.causal
-
-    def __repr__(self) -> str:
-        where = f"{self.saved.run.path} at step {self.saved.step:,}"
-        return f"<Model of {self.layers} layers of width {self.width}, from {where}>"
 
     def embed(
         self,
@@ -88,7 +73,7 @@ class Model:
     ) -> Written:
         """`embed` of files, folders and manifests into `.npy` files, in bounded memory."""
         embedder = self._embedder(layer, chunk_size, left_chunks, window_seconds, batch_seconds)
-        folder = _output_folder(out)
+        folder = output_folder(out)
         inputs = gather_named(audio, channel=channel, root=root)
         assert inputs.names is not None
         files = {}
@@ -110,15 +95,7 @@ class Model:
             inputs.left_out + len(inputs.clips) - len(files),
         )
 
-    def stream(
-        self,
-        *,
-        chunk_size: int = 8,
-        left_chunks: int = 16,
-        sample_rate: int = SAMPLE_RATE,
-        layer: Layer = -1,
-    ) -> Stream:
-        """A stream whose frames are those of `embed` with the same chunk size and left context."""
+    def _stream_chunking(self, chunk_size: int, left_chunks: int) -> Chunking:
         if not self.can_stream:
             raise UserError(
                 f"{self.saved.run.path} cannot stream, as its features depend on the whole"
@@ -126,8 +103,7 @@ class Model:
             )
         if not self.saved.config.model.chunk_probability:
             warn("this run has model.chunk_probability=0, so it was not trained for chunks.")
-        chunking = Chunking.choose(chunk_size, left_chunks)
-        return Stream(self._encoder, chunking, Layers.choose(layer, self.layers), sample_rate)
+        return Chunking.choose(chunk_size, left_chunks)
 
     def _embedder(
         self,
@@ -137,30 +113,24 @@ class Model:
         window_seconds: float,
         batch_seconds: float | None,
     ) -> Embedder:
-        if chunk_size is None and left_chunks is not None:
-            raise UserError("left_chunks counts chunks, so it needs a chunk_size. Give both.")
-        chunking = None if chunk_size is None else Chunking.choose(chunk_size, left_chunks)
-        layers = Layers.choose(layer, self.layers)
+        chunking, layers = (
+            Chunking.if_any(chunk_size, left_chunks),
+            Layers.choose(layer, self.layers),
+        )
         return Embedder(self._encoder, layers, chunking, window_seconds, batch_seconds)
 
 
-def load(
-    run: str | os.PathLike[str],
-    *,
-    step: int | None = None,
-    precision: str = "auto",
-    trust_code: bool = False,
-) -> Model:
-    """A run's best checkpoint, or the one of `step`, on the first device."""
-    if precision not in ("auto", *DTYPES):
-        raise UserError(f"precision is {precision!r}. Give auto, {', '.join(DTYPES)}.")
-    return Model(open_saved(run, step=step, precision=precision, trust_code=trust_code))
+class Model(Embedding):
+    """A pretrained speech encoder."""
 
-
-def _output_folder(out: str | os.PathLike[str]) -> Path:
-    if not os.fspath(out):
-        raise UserError("the output folder's name is empty. Is a shell variable unset?")
-    folder = Path(out).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Name a folder for the outputs.")
-    return folder
+    def stream(
+        self,
+        *,
+        chunk_size: int = 8,
+        left_chunks: int = 16,
+        sample_rate: int = SAMPLE_RATE,
+        layer: Layer = -1,
+    ) -> Stream:
+        """A stream whose frames are those of `embed` with the same chunk size and left context."""
+        chunking = self._stream_chunking(chunk_size, left_chunks)
+        return Stream(self._encoder, chunking, Layers.choose(layer, self.layers), sample_rate)

@@ -59,6 +59,12 @@ class Chunking(NamedTuple):
             raise UserError(f"left_chunks is {left_chunks!r}. Give a count of chunks, 0 or more.")
         return cls(min(int(chunk_size), UNLIMITED), min(int(left), UNLIMITED))
 
+    @classmethod
+    def if_any(cls, chunk_size: int | None, left_chunks: int | None) -> "Chunking | None":
+        if chunk_size is None and left_chunks is not None:
+            raise UserError("left_chunks counts chunks, so it needs a chunk_size. Give both.")
+        return None if chunk_size is None else cls.choose(chunk_size, left_chunks)
+
     @property
     def past(self) -> int:
         return self.size * self.left

@@ -16,7 +16,7 @@ from bestrq_jax.models.primitives import matmul, project
 
 TILE = 4
 _PATCH = TILE + 2
-_WIDE = 32
+_WIDE = 64
 """With fewer channels, the transforms cost what they save."""
 _TILES_AT_ONCE = 96
 """Enough for a fast product, and few enough to stay in the cache."""

@@ -70,7 +70,10 @@ def _tapped_forward(x: Array, kernel: Array, taps: Taps, dtype: DTypeLike) -> tu
 
 def _tapped_backward(dtype: DTypeLike, saved: tuple, g: Array) -> tuple[Array, None, Taps]:
     x, kernel = saved
-    return _multiply(g, kernel.mT, dtype), None, (x, g)
+    columns = g.reshape(*kernel.shape[:-2], -1, g.shape[-1]).mT
+    # With the kernel on the right, where XLA would move it, a CPU transposes it at every step.
+    of_x = lax.optimization_barrier(matmul(kernel, lax.optimization_barrier(columns), dtype))
+    return of_x.mT.reshape(x.shape), None, (x, g)
 
 
 _tapped.defvjp(_tapped_forward, _tapped_backward)

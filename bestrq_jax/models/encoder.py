@@ -58,7 +58,7 @@ class SpeechEncoder(nnx.Module):
         dtype: DTypeLike,
         init: Initialiser,
     ) -> None:
-        _check_sizes(mels, width, heads, kernel)
+        check_sizes(mels, width, heads, kernel)
         self.dropout = dropout
         self.filterbank = make_filterbank(
             mels=mels, window_ms=window_ms, hop_ms=hop_ms, floor=floor
@@ -139,7 +139,7 @@ class SpeechEncoder(nnx.Module):
         return x, StreamState(front_end, layers, jnp.minimum(state.remembered + time, past))
 
 
-def _check_sizes(mels: int, width: int, heads: int, kernel: int) -> None:
+def check_sizes(mels: int, width: int, heads: int, kernel: int) -> None:
     if width % heads:
         raise UserError(
             f"model.width ({width}) is not a multiple of model.heads ({heads}). Change one of them."

@@ -18,12 +18,17 @@ def weights_of(model: nnx.Module, kind: type[nnx.Variable] = nnx.Variable) -> We
 class Skeleton:
     """A model's structure and shapes, found without drawing any weights."""
 
-    def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
+    def __init__(
+        self, build: Callable[[nnx.Rngs], nnx.Module], frozen: tuple[str, ...] = ()
+    ) -> None:
+        """Parameters whose names start with one of `frozen` are not trained."""
         model = jax.eval_shape(lambda: build(nnx.Rngs(0)))
         self._graph, state = nnx.split(model)
         self._tree = jax.tree.structure(state)
         self.shapes: dict[str, jax.ShapeDtypeStruct] = weights_of(model)
-        self.trained = frozenset(weights_of(model, nnx.Param))
+        self.parameters = frozenset(weights_of(model, nnx.Param))
+        self.trained = frozenset(name for name in self.parameters if not name.startswith(frozen))
+        self.running = frozenset(weights_of(model, nnx.BatchStat))
 
     def bind(self, weights: Mapping[str, Any]) -> Any:
         """The model that holds `weights`. Cheap enough to call inside `jax.jit`."""

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from bestrq_jax.audio.features import Filterbank
-from bestrq_jax.audio.normalisation import Statistics, gather_statistics
+from bestrq_jax.audio.normalisation import Normaliser, Statistics, gather_statistics
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.errors import UserError
@@ -25,8 +25,10 @@ def write(assets: Path, corpus: Corpus, filterbank: Filterbank, channel: int | N
     (assets / _FILE).write_text(json.dumps(values))
 
 
-def read(assets: Path) -> Statistics:
-    return Statistics(**json.loads((assets / _FILE).read_text()))
+def install(assets: Path, normaliser: Normaliser) -> None:
+    # Statistics that came with the weights stay: the weights may depend on them.
+    if not normaliser.frames[...]:
+        normaliser.store(Statistics(**json.loads((assets / _FILE).read_text())))
 
 
 def _features(corpus: Corpus, filterbank: Filterbank, channel: int | None) -> Iterator[np.ndarray]:

@@ -1,10 +1,11 @@
-"""The `hyperparams.yaml` that builds SpeechBrain's modules for an exported BEST-RQ."""
+"""The `hyperparams.yaml` that builds SpeechBrain's modules for an exported speech encoder."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from bestrq_jax.audio.features import FIXED_FLOOR_DB, RANGE_DB, Filterbank
 from bestrq_jax.audio.reading import SAMPLE_RATE
+from bestrq_jax.models.encoder import make_filterbank
 from bestrq_jax.models.front_end import SUBSAMPLING
 
 FILE = "hyperparams.yaml"
@@ -69,47 +70,14 @@ Transformer: !new:speechbrain.lobes.models.transformer.TransformerASR.Transforme
 wrapper: !new:speechbrain.lobes.models.transformer.TransformerASR.EncoderWrapper
   transformer: !ref <Transformer>
 
-Quantizer: !new:speechbrain.nnet.quantisers.RandomProjectionQuantizer
-  input_dim: {stacked:d}
-  cb_dim: {code_size:d}
-  cb_vocab: {codes:d}
-
-linear: !new:speechbrain.nnet.linear.Linear
-  input_size: !ref <d_model>
-  n_neurons: {codes:d}
-
-model: !new:torch.nn.ModuleList
+pt_model: !new:torch.nn.ModuleList
   - [!ref <CNN>, !ref <wrapper>]
-
-# From (batch, samples) audio and its relative lengths to (batch, frames, d_model).
-encoder: !new:speechbrain.nnet.containers.LengthsCapableSequential
-  compute_features: !ref <compute_features>
-  normalize: !ref <normalize>
-  CNN: !ref <CNN>
-  wrapper: !ref <wrapper>
-
-modules:
-  compute_features: !ref <compute_features>
-  normalize: !ref <normalize>
-  CNN: !ref <CNN>
-  wrapper: !ref <wrapper>
-  Quantizer: !ref <Quantizer>
-  linear: !ref <linear>
-  encoder: !ref <encoder>
-"""
-
-_PRETRAINER = """
-pretrainer: !new:speechbrain.utils.parameter_transfer.Pretrainer
-  loadables:
-    model: !ref <model>
-    linear: !ref <linear>
-    quantizer: !ref <Quantizer>
-    normalize: !ref <normalize>
 """
 
 
-def describe_features(filterbank: Filterbank, fixed: bool) -> list[str]:
-    """What the encoder expects, in words. `fixed` is whether a corpus's statistics normalise."""
+def describe_features(options: Mapping[str, Any]) -> list[str]:
+    """What the encoder expects, in words. `options` is a config's `model`."""
+    filterbank, fixed = _filterbank(options), options["normalisation"] == "fixed"
     floor = (
         f"at {FIXED_FLOOR_DB:g} dB"
         if filterbank.fixed_floor
@@ -128,10 +96,13 @@ def describe_features(filterbank: Filterbank, fixed: bool) -> list[str]:
     ]
 
 
-def render(options: Mapping[str, Any], filterbank: Filterbank, *, pretrainer: bool) -> str:
-    """`options` is a config's `model`. Loading the result runs code, so it gets only numbers."""
-    fixed = options["normalisation"] == "fixed"
-    template = _FEATURES + _FIXED_FLOOR * filterbank.fixed_floor + _MODULES
+def render(options: Mapping[str, Any], more: str) -> str:
+    """The encoder's modules, then the template `more`.
+
+    Loading the result runs code, so a template takes only numbers from `options`.
+    """
+    filterbank, fixed = _filterbank(options), options["normalisation"] == "fixed"
+    template = _FEATURES + _FIXED_FLOOR * filterbank.fixed_floor + _MODULES + more
     derived = {
         "sample_rate": SAMPLE_RATE,
         "window": filterbank.window,
@@ -142,5 +113,18 @@ def render(options: Mapping[str, Any], filterbank: Filterbank, *, pretrainer: bo
         "front_end_outputs": options["mels"] // SUBSAMPLING * options["conv_channels"][1],
         "stacked": SUBSAMPLING * options["mels"],
     }
-    header = "".join(f"# {line}\n" for line in describe_features(filterbank, fixed))
-    return f"{header}\n{template.format_map(dict(options) | derived)}{_PRETRAINER * pretrainer}"
+    header = "".join(f"# {line}\n" for line in describe_features(options))
+    return f"{header}\n{template.format_map(dict(options) | derived)}"
+
+
+def pretrainer(loadables: Mapping[str, str]) -> str:
+    lines = "".join(f"    {stem}: !ref <{key}>\n" for stem, key in loadables.items())
+    return (
+        f"\npretrainer: !new:speechbrain.utils.parameter_transfer.Pretrainer\n  loadables:\n{lines}"
+    )
+
+
+def _filterbank(options: Mapping[str, Any]) -> Filterbank:
+    return make_filterbank(
+        **{key: options[key] for key in ("mels", "window_ms", "hop_ms", "floor")}
+    )

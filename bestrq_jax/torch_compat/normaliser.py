@@ -4,10 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from bestrq_jax.torch_compat.table import Arrays
+from bestrq_jax.torch_compat.source import Source
+from bestrq_jax.torch_compat.table import Arrays, Pair
 
 PRETRAINING_FILE, FINE_TUNING_FILE = "normalizer", "normalize"
 COUNT = "normalizer.count"
+PAIRS = (
+    Pair("encoder.normaliser.frames", COUNT),
+    Pair("encoder.normaliser.mean", "normalizer.glob_mean"),
+    Pair("encoder.normaliser.std", "normalizer.glob_std"),
+)
 
 # SpeechBrain blends each training batch into global statistics by its share of the count, and no
 # option stops that for a caller who passes no epoch. Against this count, the share rounds to zero.
@@ -27,6 +33,12 @@ def states(ours: Arrays, *, fixed: bool, imported_count: Any = None) -> dict[str
     else:
         as_found = usable
     return {PRETRAINING_FILE: as_found, FINE_TUNING_FILE: usable}
+
+
+def read(origin: Source) -> Arrays:
+    """Normalising each utterance by itself needs no file."""
+    names = (PRETRAINING_FILE, FINE_TUNING_FILE)
+    return origin.tensors(*names) if origin.find(*names) else {}
 
 
 def with_statistics(tensors: Arrays, mels: int) -> Arrays:

@@ -1,5 +1,6 @@
 """A folder to import: a checkpoint that SpeechBrain wrote, or an export."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,9 +27,9 @@ class Source:
         """Of a folder of checkpoints, takes the newest, from which SpeechBrain would resume."""
         path = path.expanduser().resolve()
         if not path.is_dir():
-            raise UserError(f"{path} is not a folder. Give the folder that holds model.ckpt.")
+            raise UserError(f"{path} is not a folder. Give the folder that holds the .ckpt files.")
         self.folder = path
-        if not self.find("model"):
+        if not (self.find("model") or self.find("*_model") or self.find("asr")):
             records = [*path.glob("CKPT*/CKPT.yaml"), *path.glob("save/CKPT*/CKPT.yaml")]
             if not records:
                 raise UserError(
@@ -39,8 +40,21 @@ class Source:
 
     def find(self, *names: str) -> Path | None:
         suffixes = (files.CKPT, files.SAFETENSORS)
-        paths = (self.folder / f"{name}{suffix}" for name in names for suffix in suffixes)
-        return next(filter(Path.exists, paths), None)
+        patterns = (f"{name}{suffix}" for name in names for suffix in suffixes)
+        return next((path for pattern in patterns for path in self.folder.glob(pattern)), None)
+
+    def beside(self, *patterns: str) -> Path:
+        """A file of labels or tokens, which an experiment keeps in `save/`."""
+        above = self.folder.parent
+        folders = [self.folder, above] if self.folder.name.startswith("CKPT") else [self.folder]
+        for folder, pattern in product(folders, patterns):
+            if len(found := sorted(folder.glob(pattern))) > 1:
+                raise UserError(
+                    f"{folder} holds both {found[0].name} and {found[1].name}. Keep one."
+                )
+            if found:
+                return found[0]
+        raise UserError(f"{self.folder} has no {' or '.join(patterns)}. Copy it there.")
 
     def hyperparams(self) -> Path | None:
         """An export's own, or the one that an experiment keeps beside its `save/`."""
@@ -51,7 +65,9 @@ class Source:
     def tensors(self, name: str, *aliases: str) -> Arrays:
         """A file's state dict, with `name` before each key."""
         if not (path := self.find(name, *aliases)):
-            raise UserError(f"{self.folder} has no {name}.ckpt. Give a whole BEST-RQ checkpoint.")
+            raise UserError(
+                f"{self.folder} has no {name}.ckpt. Give a whole checkpoint, and its --config."
+            )
         state = files.read(path)
         return {f"{name}.{key}": _numbers(value, path, key) for key, value in state.items()}
 

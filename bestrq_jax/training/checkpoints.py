@@ -36,6 +36,17 @@ class Progress(NamedTuple):
     position: int = 0
     """The updates taken from the batch plan. It differs from `step` only after an import."""
     valid_loss: float | None = None
+    rank: float | None = None
+    """The validation score by which the lowest checkpoint is the best; by default the loss."""
+    scores: dict[str, float | None] | None = None
+    """All that validation found at this step."""
+    plateaus: int = 0
+    annealed_at: float | None = None
+    """NewBob's count of validations that stalled, and the last one's score."""
+
+    def next(self) -> "Progress":
+        kept = {"plateaus": self.plateaus, "annealed_at": self.annealed_at}
+        return Progress(self.step + 1, self.position + 1)._replace(**kept)
 
 
 class Checkpoints:
@@ -65,19 +76,23 @@ class Checkpoints:
         return None
 
     def choose(self, step: int | None = None) -> int:
-        """The step whose model to use: `step`, or the intact one of lowest validation loss."""
+        """The step whose model to use: `step`, or the intact one that validated best."""
         steps = self.steps()
         if not steps:
             raise UserError(f"{self.folder.parent} has no checkpoint yet. Train it for longer.")
         if step is not None and step not in steps:
             kept = ", ".join(map(str, steps))
             raise UserError(f"{self.folder.parent} has no checkpoint of step {step}, only {kept}.")
-        ranked = dict.fromkeys([*self._by_loss(), *reversed(steps)])
+        ranked = dict.fromkeys([*self._by_rank(), *reversed(steps)])
         for candidate in ranked if step is None else [step]:
             if not (damage := self.damage(candidate, "model/")):
                 return candidate
             warn(f"checkpoint {candidate} is damaged: {damage}.")
         raise UserError(f"{self.folder} holds no intact checkpoint to use. Restore a backup.")
+
+    def shapes(self, step: int) -> dict[str, Any]:
+        """The shape and type of each of the model's arrays."""
+        return dict(ocp.metadata(self.folder / str(step), "model").metadata)
 
     def load(self, step: int, **targets: Any) -> dict[str, Any]:
         """Reads the named items, each into a tree of `jax.ShapeDtypeStruct` with shardings."""
@@ -118,8 +133,8 @@ class Checkpoints:
         self.wait()
         # Orbax gives up on a process that is five minutes late.
         cluster.meet(f"save {progress.step}")
-        if progress.valid_loss is not None and not math.isfinite(progress.valid_loss):
-            progress = progress._replace(valid_loss=None)
+        if not math.isfinite((progress.valid_loss or 0) + (progress.rank or 0)):
+            progress = progress._replace(valid_loss=None, rank=None)
         path = self.folder / f"{_UNFINISHED}{progress.step}"
         context = ocp.Context()
         # Sharing out the writing of replicas would compile a slice for every shape and device.
@@ -169,15 +184,19 @@ class Checkpoints:
         # Otherwise a power cut could keep the removals below and lose the new name.
         _sync(self.folder)
         steps = self.steps()
-        for old in set(steps) - {*steps[-KEEP_LATEST:], *self._by_loss()[:KEEP_BEST]}:
+        for old in set(steps) - {*steps[-KEEP_LATEST:], *self._by_rank()[:KEEP_BEST]}:
             # Renamed first, so that a kill never leaves half a checkpoint under a step's name.
             shutil.rmtree((self.folder / str(old)).rename(self.folder / f"{_UNFINISHED}{old}"))
 
-    def _by_loss(self) -> list[int]:
+    def _by_rank(self) -> list[int]:
         """The validated steps, best first."""
         known = [self.progress(step) for step in self.steps() if not self.damage(step, _PROGRESS)]
-        losses = {each.step: each.valid_loss for each in known if each.valid_loss is not None}
-        return sorted(losses, key=lambda step: (losses[step], -step))
+        order = {
+            each.step: (loss if each.rank is None else each.rank, loss, -each.step)
+            for each in known
+            if (loss := each.valid_loss) is not None
+        }
+        return sorted(order, key=order.__getitem__)
 
     def _clear_unfinished(self) -> None:
         for path in self.folder.glob(f"{_UNFINISHED}*"):

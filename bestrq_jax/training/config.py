@@ -50,7 +50,7 @@ def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Reques
         config.update_from_flattened_dict(known[name])
         preset_keys.update(known[name])
     typed = {key: _parse(config, key, value) for key, value in (overrides or {}).items()}
-    config.update_from_flattened_dict(typed)
+    config.update_from_flattened_dict(_implied(typed) | typed)
     _check(config)
     return Request(config, path.stem, presets, preset_keys, typed)
 
@@ -79,6 +79,17 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
         else:
             flat[name] = value
     return flat
+
+
+def _implied(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What else a user means by these overrides."""
+    follows = {
+        "data.noise": ("augment.noise", True),
+        "data.rir": ("augment.reverb", True),
+        "train.seconds_per_update": ("train.rows_per_update", None),
+        "train.rows_per_update": ("train.seconds_per_update", None),
+    }
+    return dict(follows[key] for key in follows if overrides.get(key) is not None)
 
 
 def _find(file: str) -> Path:
@@ -133,10 +144,15 @@ def _check(config: ConfigDict) -> None:
     def train(rule: checks.Rule, names: str) -> None:
         checks.require(config, rule, "train", names)
 
-    train(checks.POSITIVE, "steps epochs seconds_per_update seconds_per_device")
-    train(checks.POSITIVE, "epsilon clip_norm loss_scale max_skipped")
+    train(checks.POSITIVE, "steps epochs seconds_per_update rows_per_update seconds_per_device")
+    train(checks.POSITIVE, "epsilon clip_norm loss_scale max_skipped decay_steps")
     train(checks.POSITIVE, "log_every eval_every checkpoint_every checkpoint_minutes")
-    train(checks.NOT_NEGATIVE, "learning_rate warmup_steps weight_decay")
+    train(checks.NOT_NEGATIVE, "learning_rate encoder_learning_rate warmup_steps weight_decay")
+    train(checks.SHARE, "final_share anneal_factor encoder_anneal_factor")
+    train(checks.one_of("adamw", "adadelta"), "optimiser")
+    train(checks.one_of("constant", "noam", "linear", "newbob"), "schedule")
+    if (config.train.seconds_per_update is None) == (config.train.rows_per_update is None):
+        raise UserError("set one of train.seconds_per_update and train.rows_per_update.")
     train(checks.pair_of(checks.BELOW_ONE), "betas")
     train(checks.one_of("auto", "bf16", "fp16", "fp32"), "precision")
     checks.require(config, checks.Rule("from 0 to 2**32 - 1", lambda n: 0 <= n < 2**32), "", "seed")

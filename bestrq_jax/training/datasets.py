@@ -9,13 +9,14 @@ from bestrq_jax.console import say
 from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.data.origin import split_sources
 from bestrq_jax.data.plan import TrainingPlan
-from bestrq_jax.data.selection import fit_durations, hold_out
+from bestrq_jax.data.selection import fit_durations
 from bestrq_jax.data.sources import load_corpus
 from bestrq_jax.errors import UserError
-from bestrq_jax.tasks.protocol import Task
+from bestrq_jax.tasks.protocol import Corpora, Task
 from bestrq_jax.training.run import Run
 
-SOURCE_KEYS = ("train", "valid", "test")
+SOUND_KEYS = ("noise", "rir")
+SOURCE_KEYS = ("train", "valid", "test", *SOUND_KEYS)
 
 _FEW_BAD = 10
 
@@ -42,7 +43,7 @@ def select(corpus: Corpus, config: ConfigDict, task: Task, *, training: bool) ->
     """Applies the bounds on duration. Evaluation takes every clip, however short."""
     low, high = config.data.min_seconds if training else 0, config.data.max_seconds
     kept, report = fit_durations(
-        corpus, min_seconds=low, max_seconds=high, split_long=task.splits_long_audio
+        task.admit(corpus), min_seconds=low, max_seconds=high, split_long=task.splits_long_audio
     )
     if not len(kept):
         raise UserError(
@@ -60,29 +61,37 @@ def select(corpus: Corpus, config: ConfigDict, task: Task, *, training: bool) ->
     return kept
 
 
-def freeze(run: Run, config: ConfigDict, task: Task) -> None:
+def sounds(config: ConfigDict, cache: Path | None = None) -> Corpora:
+    data = config.data
+    return {key: scan(config, data[key], cache=cache) for key in SOUND_KEYS if data[key]}
+
+
+def freeze(run: Run, config: ConfigDict, task: Task, parent: Path | None) -> None:
     data, cache = config.data, run.data / "scan"
     _weights(config)
     # The small ones first, so that a mistake in them shows before a long scan.
-    corpora = {
+    corpora = sounds(config, cache) | {
         split: select(scan(config, data[split], cache=cache), config, task, training=False)
         for split in ("valid", "test")
         if data[split]
     }
     train = scan(config, data.train, splits=data.splits, cache=cache)
-    train = select(train, config, task, training=True)
-    if not data.valid:
-        train, corpora["valid"] = hold_out(train)
+    corpora["train"] = select(train, config, task, training=True)
+    corpora = task.prepare(task.split(corpora), parent)
     run.data.mkdir(exist_ok=True)
-    for split, corpus in {**corpora, "train": train}.items():
+    _file(run, "test").unlink(missing_ok=True)
+    for split, corpus in corpora.items():
         corpus.save(_file(run, split))
-    task.prepare(train, run.assets)
 
 
-def reopen(run: Run, config: ConfigDict) -> dict[str, Corpus]:
+def reopen(run: Run, config: ConfigDict) -> Corpora:
     """Refuses sources that are not the frozen ones, wherever those are now."""
     data = config.data
-    sources = {"train": data.train, "valid": data.valid or data.train, "test": data.test}
+    sources = {key: data[key] for key in SOURCE_KEYS}
+    # Those that were not given, and yet were frozen, are parts of the training data.
+    for split in ("valid", "test"):
+        if not data[split] and (split == "valid" or _file(run, split).exists()):
+            sources[split] = data.train
     return {
         split: Corpus.open(_file(run, split), source, root=data.root)
         for split, source in sources.items()
@@ -97,6 +106,7 @@ def training_plan(corpus: Corpus, config: ConfigDict) -> TrainingPlan:
     return TrainingPlan(
         corpus.samples,
         seconds_per_update=config.train.seconds_per_update,
+        rows_per_update=config.train.rows_per_update,
         epochs=config.train.epochs,
         seed=config.seed,
         most_buckets=config.data.buckets,

@@ -47,6 +47,15 @@ class Devices:
         """Makes global arrays of this process's rows."""
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.by_row, x), local)
 
+    def own_rows(self, arrays: Any) -> Any:
+        """The opposite of `place`."""
+
+        def join(array: jax.Array) -> np.ndarray:
+            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+            return np.concatenate([shard.data for shard in shards])
+
+        return jax.tree.map(join, arrays)
+
     def memory(self) -> int:
         """The bytes that every device can use. Not what is free now, so that it repeats."""
         if statistics := jax.local_devices()[0].memory_stats():

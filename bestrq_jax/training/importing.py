@@ -16,16 +16,15 @@ from bestrq_jax.console import say, warn
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.weights import Skeleton
 from bestrq_jax.tasks.protocol import Task
-from bestrq_jax.torch_compat import files, normaliser
-from bestrq_jax.torch_compat.bestrq import FREQUENCIES, TABLE, sizes_of
-from bestrq_jax.torch_compat.settings import read_settings
+from bestrq_jax.torch_compat import normaliser
+from bestrq_jax.torch_compat.conformer import ConformerConverter
 from bestrq_jax.torch_compat.source import Source
-from bestrq_jax.torch_compat.table import Arrays, describe
+from bestrq_jax.torch_compat.table import Arrays, Table
 from bestrq_jax.training.checkpoints import Checkpoints, Progress
 from bestrq_jax.training.config import Request
-from bestrq_jax.training.exporting import IMPORTED_BUFFERS
-from bestrq_jax.training.optimiser import Optimiser, OptimiserState, noam_rate
+from bestrq_jax.training.optimiser import Optimiser, OptimiserState
 from bestrq_jax.training.run import Run, task_class
+from bestrq_jax.training.schedule import noam_rate
 
 _NORMALISATION = "model.normalisation"
 _TO_STREAM = "To stream, import it as it is, then train :streaming with init_from."
@@ -43,39 +42,31 @@ def import_run(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists. Give a new or empty folder as --out.")
     origin, kind = Source(Path(source)), task_class(config.task, trust_code=True)
-    tensors = _read_tensors(origin)
-    _adopt(request, kind, sizes_of(tensors, str(origin.folder)), origin.folder)
-    _adopt_features(request, kind, origin, tensors)
-    # Without data, the first training command is free to set everything but the architecture.
-    config.data.train = config.init_from = None
-
-    task = kind(config)
-    skeleton = Skeleton(lambda rngs: task.build_model(rngs, jnp.float32))
-    tensors = normaliser.with_statistics(tensors, config.model.mels)
-    weights = TABLE.from_torch(tensors, skeleton.shapes, str(origin.folder))
-    buffers = _buffers(tensors, weights, origin)
-    del tensors
-    step, state = _optimiser(origin, config, skeleton)
-
+    if not (converter := kind.converter):
+        raise UserError(f"SpeechBrain has no model of {request.name} to import.")
     with _staged(target) as run:
         presets, imported = request.presets, str(origin.folder)
         run.claim(config=request.name, presets=presets, command=command, imported=imported)
+        tensors, values = converter.read(origin, run.assets)
+        _adopt(request, kind, values, origin.folder)
+        _adopt_features(request, kind, origin, tensors)
+        # Without data, the first training command is free to set everything but the architecture.
+        config.data.train = config.init_from = None
+        task = kind(config, run.assets)
+        skeleton = Skeleton(lambda rngs: task.build_model(rngs, jnp.float32))
+        weights = converter.weights(tensors, config, skeleton.shapes, origin, run.assets)
+        del tensors
+        step, items, moments = 0, {"model": weights}, ""
+        if converter.resumable:
+            step, items["optimiser"] = _optimiser(origin, converter.table(config), config, skeleton)
+            kept = "with" if items["optimiser"]["count"] else "without"
+            moments = f" at step {step:,}, {kept} Adam's moments"
         run.write_config(config)
-        (run.assets / IMPORTED_BUFFERS).write_bytes(files.encode(buffers, files.SAFETENSORS))
         checkpoints = Checkpoints(run.checkpoints)
-        checkpoints.save(Progress(step=step, position=0), model=weights, optimiser=state)
+        checkpoints.save(Progress(step=step, position=0), **items)
         checkpoints.wait()
-    parameters = sum(weights[name].size for name in skeleton.trained)
-    moments = "with" if state["count"] else "without"
     say(f"Imported {origin.folder} as {target}:")
-    say(f"{parameters:,} parameters at step {step:,}, {moments} Adam's moments.")
-
-
-def _read_tensors(origin: Source) -> Arrays:
-    tensors = origin.tensors("model") | origin.tensors("linear") | origin.tensors("quantizer")
-    names = (normaliser.PRETRAINING_FILE, normaliser.FINE_TUNING_FILE)
-    # Normalising each utterance by itself needs no file.
-    return tensors | origin.tensors(*names) if origin.find(*names) else tensors
+    say(f"{sum(weights[name].size for name in skeleton.trained):,} parameters{moments}.")
 
 
 def _is_chosen(request: Request, kind: type[Task], key: str) -> bool:
@@ -95,11 +86,14 @@ def _adopt(request: Request, kind: type[Task], values: dict[str, Any], where: Pa
 
 def _adopt_features(request: Request, kind: type[Task], origin: Source, tensors: Arrays) -> None:
     settings = {}
+    assert kind.converter
     if path := origin.hyperparams():
-        settings = read_settings(path)
+        settings = kind.converter.settings(path)
         _adopt(request, kind, settings, path)
     else:
         say("No hyperparams.yaml came with the checkpoint, so the config's features are assumed.")
+    if not isinstance(kind.converter, ConformerConverter):
+        return
     has_statistics = np.any(tensors.get(normaliser.COUNT, 0))
     known = _NORMALISATION in settings or _is_chosen(request, kind, _NORMALISATION)
     # In SpeechBrain, only a global normaliser gathers statistics.
@@ -116,28 +110,12 @@ def _adopt_features(request: Request, kind: type[Task], origin: Source, tensors:
         )
 
 
-def _buffers(tensors: Arrays, weights: Arrays, origin: Source) -> Arrays:
-    """What an export needs besides `weights` to give `tensors` back bit for bit."""
-    ours = dict(TABLE.constants)[FREQUENCIES](weights)
-    if not np.allclose(tensors[FREQUENCIES], ours, rtol=1e-2, atol=0):
-        raise UserError(
-            f"{origin.folder}: {describe(FREQUENCIES)} holds other frequencies than the recipe's,"
-            " so the weights would give other results here."
-        )
-    # Frequencies that were rounded to half precision would make an export differ from the run.
-    exact = np.allclose(tensors[FREQUENCIES], ours, rtol=1e-5, atol=0)
-    keys = [constant.theirs for constant in TABLE.constants if exact]
-    if tensors[normaliser.COUNT]:
-        keys.append(normaliser.COUNT)
-    return {key: tensors[key] for key in keys}
-
-
 def _optimiser(
-    origin: Source, config: ConfigDict, skeleton: Skeleton
+    origin: Source, table: Table, config: ConfigDict, skeleton: Skeleton
 ) -> tuple[int, OptimiserState]:
     params, _ = skeleton.partition(skeleton.shapes)
     state, step = Optimiser.of(config).initial_state(params), origin.noam_step()
-    adam = origin.adam(TABLE.only(params), params)
+    adam = origin.adam(table.only(params), params)
     if adam is None:
         return step or 0, state
     step = adam.updates if step is None else step

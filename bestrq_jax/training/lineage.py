@@ -1,24 +1,48 @@
 """How a config must agree with the run that it resumes, and with the run that it starts from."""
 
+from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from bestrq_jax.errors import UserError
+from bestrq_jax.models.weights import Weights
 from bestrq_jax.tasks.protocol import Task
+from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.config import Request, flatten
 from bestrq_jax.training.datasets import SOURCE_KEYS
+from bestrq_jax.training.devices import with_shardings
+from bestrq_jax.training.optimiser import ENCODER
 from bestrq_jax.training.run import Run
+from bestrq_jax.training.steps import Steps
 
 # Data may move; whether it is the same data is for its frozen list to say.
-_MAY_MOVE = (*(f"data.{key}" for key in SOURCE_KEYS), "init_from")
+_MAY_MOVE = (
+    *(f"data.{key}" for key in SOURCE_KEYS),
+    "init_from",
+    "tokenizer",
+    "lm",
+    "decode.ngram",
+)
 _MAY_CHANGE = ("data.root", "data.max_bad_share")
+_UPDATE_SIZE = ("train.seconds_per_update", "train.rows_per_update")
+_CONFORMER = {"model.encoder": "conformer"}
 
 
 def inherit(request: Request, task: type[Task], parent: Run) -> None:
     """Gives the request the architecture of the weights in `parent`."""
-    inherited = flatten(parent.config())
-    for key in task.architecture:
+    inherited = _CONFORMER | flatten(parent.config())
+    keys = task.architecture
+    if inherited["task"] != request.config.task:
+        keys = task.encoder_keys
+        if not (keys and set(keys) <= inherited.keys() and _CONFORMER.items() <= inherited.items()):
+            raise UserError(
+                f"{parent.path} is a run of {parent.meta()['config']}, with no weights that"
+                f" {request.name} can take. Give init_from another run, or drop it."
+            )
+    for key in keys:
         if key in task.adaptable and key in request.preset_keys:
             continue
         if request.overrides.get(key, inherited[key]) != inherited[key]:
@@ -29,12 +53,35 @@ def inherit(request: Request, task: type[Task], parent: Run) -> None:
         request.config.update_from_flattened_dict({key: inherited[key]})
 
 
+def parent_assets(config: ConfigDict) -> Path | None:
+    """Those of the run that `init_from` names, if it is of the same task."""
+    if config.init_from and (parent := Run(config.init_from)).config().task == config.task:
+        return parent.assets
+    return None
+
+
+def inherited_weights(config: ConfigDict, steps: Steps) -> Weights:
+    """From a run of the same task, all that fit; from another's, the encoder. The rest are new."""
+    checkpoints, wanted = Checkpoints(Run(config.init_from).checkpoints), steps.abstract_weights
+    step, assets = checkpoints.choose(), parent_assets(config)
+    start, renewed = ("", steps.task.renewed(assets)) if assets else (ENCODER, ())
+
+    def is_taken(name: str) -> bool:
+        return name.startswith(start) and not name.startswith(renewed)
+
+    taken = {name: like for name, like in wanted.items() if is_taken(name)}
+    others = {name: like for name, like in checkpoints.shapes(step).items() if not is_taken(name)}
+    loaded = checkpoints.load(step, model=taken | with_shardings(others, steps.devices.replicated))
+    new = steps.initial_weights(np.uint32(config.seed)) if len(taken) < len(wanted) else {}
+    return jax.block_until_ready(new | {name: loaded["model"][name] for name in taken})
+
+
 def refuse_changes(run: Run, config: ConfigDict) -> None:
-    """A run keeps its model, data, seed and update size."""
+    """A run keeps its task, model, data, seed and update size."""
     stored, given = flatten(run.config()), flatten(config)
     changed = [
         f"{key} is {given[key]} here, but {stored[key]} in the run"
-        for key in given
+        for key in sorted(given, key="task".__ne__)
         if key in stored and _matters(key, stored[key], given[key])
     ]
     if changed:
@@ -48,6 +95,8 @@ def refuse_changes(run: Run, config: ConfigDict) -> None:
 def _matters(key: str, stored: Any, given: Any) -> bool:
     if key in _MAY_MOVE:
         return (stored is None) != (given is None)
-    if key in _MAY_CHANGE or (key.startswith("train.") and key != "train.seconds_per_update"):
+    if key in _MAY_CHANGE or key.startswith(("decode.", "search.")):
+        return False
+    if key.startswith("train.") and key not in (*_UPDATE_SIZE, "train.optimiser"):
         return False
     return bool(stored != given)

@@ -17,8 +17,9 @@ from bestrq_jax.models.weights import Weights
 from bestrq_jax.training.checkpoints import Checkpoints, Progress
 from bestrq_jax.training.datasets import check_bad_share
 from bestrq_jax.training.evaluation import Evaluation
-from bestrq_jax.training.metrics_log import MetricsLog
-from bestrq_jax.training.optimiser import OptimiserState, noam_rate
+from bestrq_jax.training.metrics_log import MetricsLog, without_nan
+from bestrq_jax.training.optimiser import OptimiserState
+from bestrq_jax.training.schedule import anneal, rates_of
 from bestrq_jax.training.signals import StopRequest
 from bestrq_jax.training.steps import Outcome, Steps, Sums, add_on_host
 
@@ -47,7 +48,7 @@ class _Interval:
 
 class _Pending(NamedTuple):
     outcome: Outcome
-    rate: float
+    rates: np.ndarray
 
 
 @dataclass
@@ -103,8 +104,14 @@ class Loop:
             if pending is not None:
                 self._review(pending, advance)
 
+    @property
+    def _epoch(self) -> int:
+        """That of the update under way, from 0."""
+        return self.progress.position // self.plan.updates_per_epoch
+
     def _accumulate(self, call: Call) -> None:
-        where = np.array([self.config.seed, self.progress.step + 1, call.number], np.uint32)
+        seed, step = self.config.seed, self.progress.step + 1
+        where = np.array([seed, step, call.number, self._epoch], np.uint32)
         self._gradients, sums = self.steps.accumulate(
             self.weights, self._gradients, call.batch, self.state["loss_scale"], where
         )
@@ -114,22 +121,21 @@ class Loop:
 
     def _apply(self) -> _Pending:
         train, devices = self.config.train, self.steps.devices
-        self.progress = Progress(self.progress.step + 1, self.progress.position + 1)
-        rate = noam_rate(self.progress.step, train.learning_rate, train.warmup_steps)
+        epoch, self.progress = self._epoch, self.progress.next()
+        rates = rates_of(train, self.progress, epoch)
         # Signals and clocks differ between processes, so their verdicts ride with the gradients.
         overdue = time.monotonic() - self._saved_at >= 60 * train.checkpoint_minutes
         requests = np.tile(np.array([self.stop.made, overdue], np.float32), (len(devices.local), 1))
-        params, frozen = self.steps.skeleton.partition(self.weights)
-        params, self.state, self._gradients, outcome = self.steps.apply(
-            params,
+        self.weights, self.state, self._gradients, outcome = self.steps.apply(
+            self.weights,
             self.state,
             self._gradients,
             self._sums,
             devices.place(requests),
-            np.float32(rate),
+            rates.astype(np.float32),
         )
-        self.weights, self._sums = params | frozen, None
-        return _Pending(outcome, rate)
+        self._sums = None
+        return _Pending(outcome, rates)
 
     def _review(self, pending: _Pending, advance: Advance) -> bool:
         """Logs, validates and saves as they fall due. Returns whether to stop."""
@@ -140,7 +146,7 @@ class Loop:
         advance(1, f"{self._interval.speed():,.0f} audio s/s")
         ends = step == self._last
         if ends or step == 1 or step % train.log_every == 0:
-            self._log(outcome, pending.rate)
+            self._log(outcome, pending.rates)
         if outcome.counters["skipped_in_a_row"] >= train.max_skipped:
             raise UserError(
                 f"the last {train.max_skipped} updates, up to step {step}, were not finite and were"
@@ -149,16 +155,27 @@ class Loop:
 
         paused = time.monotonic()
         stopping, overdue = outcome.requests > 0
-        validates = ends or step % train.eval_every == 0
-        if validates:
-            scores = self.validate(self.weights)
-            self.progress = self.progress._replace(valid_loss=scores["loss"])
-            if self.log:
-                self.log.write(step, "valid", scores)
-        if validates or overdue or step % train.checkpoint_every == 0:
+        due = self.progress.position % self.plan.updates_per_epoch == 0
+        if train.eval_every:
+            due = step % train.eval_every == 0
+        if due or ends:
+            self._validate(due)
+        if due or ends or overdue or step % train.checkpoint_every == 0:
             self._save()
         self._interval.began += time.monotonic() - paused
         return bool(stopping)
+
+    def _validate(self, due: bool) -> None:
+        """One that is not `due` leaves the schedule alone, in case the run is extended."""
+        task, scores = self.steps.task, self.validate(self.weights).scores
+        rank = -scores[task.best_by[1:]] if task.best_by[0] == "-" else scores[task.best_by]
+        self.progress = self.progress._replace(
+            valid_loss=scores["loss"], rank=rank, scores=without_nan(scores)
+        )
+        if due:
+            self.progress = anneal(self.progress, scores[task.anneal_by])
+        if self.log:
+            self.log.write(self.progress.step, "valid", scores)
 
     def _count(self, outcome: Outcome) -> None:
         tally = dict(zip(TALLIED, outcome.sums.tally.tolist(), strict=True))
@@ -174,14 +191,16 @@ class Loop:
             check_bad_share(self._bad, self._rows, most, "recent utterances")
             self._rows = self._bad = 0
 
-    def _log(self, outcome: Outcome, rate: float) -> None:
+    def _log(self, outcome: Outcome, rates: np.ndarray) -> None:
         interval, self._interval = self._interval, _Interval()
         if self.log is None:
             return
-        applied = interval.applied
-        values = {"loss": np.nan} if applied is None else self.steps.task.score(applied.metrics)
+        applied, task = interval.applied, self.steps.task
+        values = {"loss": np.nan} if applied is None else task.score(applied.metrics, [])
+        values["learning_rate"] = float(rates[0])
+        if self.config.train.encoder_learning_rate is not None:
+            values["encoder_learning_rate"] = float(rates[1])
         values |= {
-            "learning_rate": rate,
             "gradient_norm": float(outcome.gradient_norm),
             "epoch": self.progress.position / self.plan.updates_per_epoch,
             "audio_seconds": interval.seconds,

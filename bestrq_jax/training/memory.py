@@ -9,7 +9,7 @@ import numpy as np
 
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.loader import CALLS_AHEAD, Layout, blank_batch, rows_per_device
-from bestrq_jax.data.plan import Plan
+from bestrq_jax.data.plan import EvaluationPlan, Plan
 from bestrq_jax.errors import UserError
 from bestrq_jax.training.devices import Devices, with_shardings
 from bestrq_jax.training.steps import REQUESTS, Steps
@@ -65,14 +65,14 @@ def _largest_shapes(plan: Plan, layout: Layout) -> list[tuple[int, int]]:
 def _bytes(steps: Steps, plan: Plan, rows: int, samples: int) -> int:
     devices, weights, state = steps.devices, steps.abstract_weights, steps.abstract_state
     batch = with_shardings(blank_batch(steps.task, samples, rows * devices.count), devices.by_row)
-    if plan.seed is None:
-        programs = [steps.evaluate.lower(weights, batch).compile()]
+    if isinstance(plan, EvaluationPlan):
+        programs = [steps.evaluate.lower(weights, batch, plan.final).compile()]
     else:
-        gradients, where = steps.zero_gradients.eval_shape(), np.zeros(3, np.uint32)
-        scale, params = state["loss_scale"], steps.skeleton.partition(weights)[0]
+        gradients, where = steps.zero_gradients.eval_shape(), np.zeros(4, np.uint32)
+        scale, rates = state["loss_scale"], np.zeros(2, np.float32)
         call = steps.accumulate.lower(weights, gradients, batch, scale, where).compile()
         requests = devices.place(np.zeros((len(devices.local), REQUESTS), np.float32))
-        update = steps.apply.lower(params, state, *call.out_info, requests, np.float32(0))
+        update = steps.apply.lower(weights, state, *call.out_info, requests, rates)
         programs = [call, update.compile()]
     # Added up, as an allocator may be unable to reuse one program's scratch for the other.
     scratch = sum(map(_scratch, programs))

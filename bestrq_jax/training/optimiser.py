@@ -1,30 +1,30 @@
-"""One update: AdamW, clipping, the loss scale, and skipping what is not finite."""
+"""One update: AdamW or Adadelta, clipping, the loss scale, and skipping what is not finite."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 from ml_collections import ConfigDict
 
 from bestrq_jax.models.weights import Weights
 
 OptimiserState = dict[str, Any]
-"""Adam's `mu`, `nu` and `count`; the `loss_scale`; and counts of finite and skipped updates."""
+"""Adam's `mu`, `nu` and `count`; the `loss_scale`; and counts of finite and skipped updates.
+
+Adadelta keeps its mean squared changes in `mu`, and its mean squared gradients in `nu`.
+"""
+
+ENCODER = "encoder."
+"""How the names of the weights start that take the second rate."""
 
 _GROWTH_INTERVAL = 2000
 
 
-def noam_rate(step: int, peak: float, warmup_steps: int) -> float:
-    """The rate of update number `step`, counted from 1."""
-    warmup = max(warmup_steps, 1)
-    return peak * min(step / warmup, math.sqrt(warmup / step))
-
-
 class Optimiser(NamedTuple):
+    optimiser: str
+    encoder_learning_rate: float | None
     betas: tuple[float, float]
     epsilon: float
     weight_decay: float
@@ -51,22 +51,23 @@ class Optimiser(NamedTuple):
         gradients: Weights,
         divisor: Array,
         loss: Array,
-        rate: Array,
+        rates: Float[Array, " 2"],
         *,
         scaled: Array,
     ) -> tuple[Weights, OptimiserState, Array]:
         """`gradients` over `divisor` is the mean gradient, whose norm is returned too."""
-        norm = optax.tree.norm(gradients) / divisor
+        apart = self.encoder_learning_rate is not None
+        group = {name: int(apart and name.startswith(ENCODER)) for name in params}
+        members = ([gradients[name] for name in params if group[name] == i] for i in range(2))
+        norms = jnp.array([optax.tree.norm(each) / divisor for each in members])
+        norm = jnp.hypot(*norms)
         finite = jnp.isfinite(norm) & jnp.isfinite(loss)
-        factor = jnp.minimum(1, self.clip_norm / norm) / divisor
-        clipped = jax.tree.map(lambda total: jnp.where(finite, total * factor, 0), gradients)
-        # Decays of one keep the moments as they are. Choosing between old and new ones instead
-        # would make XLA hold both.
-        b1, b2 = (jnp.where(finite, beta, 1) for beta in self.betas)
-        adamw = optax.adamw(rate, b1, b2, self.epsilon, weight_decay=self.weight_decay)
-        before = {name: state[name] for name in ("mu", "nu", "count")}
-        changes, inner = adamw.update(clipped, optax.tree.set(adamw.init(params), **before), params)
-        moments = {name: optax.tree.get(inner, name) for name in ("mu", "nu")}
+        factors = jnp.minimum(1, self.clip_norm / norms) / divisor
+        clipped = {
+            name: jnp.where(finite, gradients[name] * factors[group[name]], 0) for name in params
+        }
+        changes, moments = self._changes(clipped, state, params, finite)
+        changes = {name: change * rates[group[name]] for name, change in changes.items()}
         params = optax.tree.where(finite, optax.apply_updates(params, changes), params)
 
         finite_in_a_row = jnp.where(finite, state["finite_in_a_row"] + 1, 0)
@@ -79,3 +80,20 @@ class Optimiser(NamedTuple):
             "skipped_in_a_row": jnp.where(finite, 0, state["skipped_in_a_row"] + 1),
         }
         return params, moments | counts, norm
+
+    def _changes(
+        self, gradients: Weights, state: OptimiserState, params: Weights, finite: Array
+    ) -> tuple[Weights, OptimiserState]:
+        """The changes at a rate of one, and the new moments."""
+        # Decays of one keep the moments as they are. Choosing between old and new ones instead
+        # would make XLA hold both.
+        b1, b2 = (jnp.where(finite, beta, 1) for beta in self.betas)
+        if self.optimiser == "adadelta":
+            rule = optax.adadelta(1.0, b2, self.epsilon, weight_decay=self.weight_decay)
+            names = {"mu": "e_x", "nu": "e_g"}
+        else:
+            rule = optax.adamw(1.0, b1, b2, self.epsilon, weight_decay=self.weight_decay)
+            names = {"mu": "mu", "nu": "nu", "count": "count"}
+        before = {theirs: state[ours] for ours, theirs in names.items()}
+        changes, after = rule.update(gradients, optax.tree.set(rule.init(params), **before), params)
+        return changes, {name: optax.tree.get(after, names[name]) for name in ("mu", "nu")}

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from bestrq_jax.console import warn
 from bestrq_jax.data.files import atomic, remove_partials
+from bestrq_jax.defaults import base_config
 from bestrq_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Run:
         self.checkpoints = self.path / "checkpoints"
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
+        self.evaluations = self.path / "evaluations"
         self._lock = self.path / ".lock"
 
     def meta(self) -> dict[str, Any]:
@@ -52,8 +54,13 @@ class Run:
         return meta
 
     def config(self) -> ConfigDict:
+        """A key that is newer than the run has its default."""
         self.meta()
-        return ConfigDict(self._read(self.config_file))
+        stored = self._read(self.config_file)
+        for name, default in base_config().to_dict().items():
+            if isinstance(default, dict):
+                stored[name] = default | stored.get(name, {})
+        return ConfigDict(stored)
 
     def write_config(self, config: ConfigDict) -> None:
         write_whole(self.config_file, json.dumps(config.to_dict(), indent=2) + "\n")

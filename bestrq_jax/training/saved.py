@@ -7,6 +7,7 @@ import jax
 from ml_collections import ConfigDict
 
 from bestrq_jax.models.weights import Skeleton, Weights
+from bestrq_jax.tasks.protocol import Task
 from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.devices import DTYPES, resolve_precision, with_shardings
 from bestrq_jax.training.run import Run, task_class
@@ -15,7 +16,10 @@ from bestrq_jax.training.run import Run, task_class
 class Saved(NamedTuple):
     run: Run
     config: ConfigDict
+    task: Task
     step: int
+    scores: dict[str, float | None]
+    """What validation found at that step, if it ran."""
     skeleton: Skeleton
     weights: Weights
 
@@ -33,10 +37,12 @@ def open_saved(
     """The best checkpoint, unless `step` names another."""
     run = Run(path)
     config, checkpoints = run.config(), Checkpoints(run.checkpoints)
-    task = task_class(config.task, trust_code=trust_code)(config)
+    task = task_class(config.task, trust_code=trust_code)(config, run.assets)
     step = checkpoints.choose(step)
     dtype = DTYPES[resolve_precision(precision)]
     skeleton = Skeleton(lambda rngs: task.build_model(rngs, dtype))
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     weights = checkpoints.load(step, model=with_shardings(skeleton.shapes, here))["model"]
-    return Saved(run, config, step, skeleton, weights)
+    return Saved(
+        run, config, task, step, checkpoints.progress(step).scores or {}, skeleton, weights
+    )

@@ -51,13 +51,15 @@ class Steps:
         self.precision = precision = resolve_precision(config.train.precision)
         self.scaled, shard = precision == "fp16", config.train.shard
         self._build = lambda rngs: task.build_model(rngs, DTYPES[precision])
-        self.skeleton = Skeleton(self._build)
+        self.skeleton = Skeleton(self._build, task.frozen)
         params, frozen = self.skeleton.partition(self.skeleton.shapes)
         self._axes = {
             name: devices.split_axis(like.shape) if shard else None for name, like in params.items()
         }
         self._placed = {name: devices.along(axis) for name, axis in self._axes.items()}
         # A device's own gradient of a whole parameter is one slice of a stack.
+        # Changes to running statistics are added up in the same way.
+        self._axes |= dict.fromkeys(sorted(self.skeleton.running))
         self._summed = {name: devices.along(axis or 0) for name, axis in self._axes.items()}
         self._placed_weights = self._placed | dict.fromkeys(frozen, devices.replicated)
         state = jax.eval_shape(optimiser.initial_state, params)
@@ -72,11 +74,16 @@ class Steps:
         )
         self.zero_gradients = jax.jit(self._zero_gradients, out_shardings=self._summed)
         self.accumulate = jit(self._accumulate, donate_argnames="gradients")
-        self.evaluate = jit(self._evaluate)
+        self.evaluate = jit(self._evaluate, static_argnames="final")
         self.apply = jit(
             self._apply,
-            donate_argnames=("params", "state", "gradients"),
-            out_shardings=(self._placed, self._placed_state, self._summed, devices.replicated),
+            donate_argnames=("weights", "state", "gradients"),
+            out_shardings=(
+                self._placed_weights,
+                self._placed_state,
+                self._summed,
+                devices.replicated,
+            ),
         )
 
     def put(self, weights: Mapping[str, Any]) -> Weights:
@@ -99,13 +106,13 @@ class Steps:
             function, mesh=self.devices.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
-    def _sums(self, weights: Weights, batch: Mapping[str, Array], seeds: Seeds | None) -> Sums:
+    def _model(self, weights: Weights) -> Any:
         whole = {
             name: value if axis is None else lax.all_gather(value, AXIS, axis=axis, tiled=True)
             for name, value in weights.items()
             for axis in [self._axes.get(name)]
         }
-        return Sums(self.task.loss(self.skeleton.bind(whole), batch, seeds), batch[TALLY].sum(0))
+        return self.skeleton.bind(whole)
 
     def _accumulate(
         self,
@@ -113,9 +120,9 @@ class Steps:
         gradients: Weights,
         batch: Mapping[str, Array],
         loss_scale: Float[Array, ""],
-        where: UInt32[Array, " 3"],
+        where: UInt32[Array, " 4"],
     ) -> tuple[Weights, Sums]:
-        """`where` is the seed, the step and the call's number. The sums stay on their devices."""
+        """`where` is the seed, the step, the call's number and the epoch. Sums stay on devices."""
 
         def on_device(
             weights: Weights, gradients: Weights, batch: Any, loss_scale: Array, where: Array
@@ -123,11 +130,16 @@ class Steps:
             update = derive(mix(where[0]), where[1])
             call = derive(derive(update, where[2]), lax.axis_index(AXIS))
 
-            def loss(params: Weights) -> tuple[Array, Sums]:
-                sums = self._sums(weights | params, batch, Seeds(update, call))
-                return sums.metrics["loss"].total * (loss_scale if self.scaled else 1), sums
+            def loss(params: Weights) -> tuple[Array, tuple[dict[str, Metric], Weights]]:
+                model = self._model(weights | params)
+                metrics = self.task.loss(model, batch, Seeds(update, call, where[3]))
+                scaled = metrics["loss"].total * (loss_scale if self.scaled else 1)
+                return scaled, (metrics, weights_of(model, nnx.BatchStat))
 
-            new, sums = jax.grad(loss, has_aux=True)(self.skeleton.partition(weights)[0])
+            params = self.skeleton.partition(weights)[0]
+            new, (metrics, running) = jax.grad(loss, has_aux=True)(params)
+            weight, sums = metrics["loss"].weight, Sums(metrics, batch[TALLY].sum(0))
+            new |= {name: weight * (value - weights[name]) for name, value in running.items()}
             return jax.tree.map(jnp.add, gradients, new), jax.tree.map(lambda x: x[None], sums)
 
         by_row, same = self.devices.by_row, self.devices.replicated
@@ -135,21 +147,27 @@ class Steps:
         mapped = self._on_each_device(on_device, inputs, (self._summed, by_row))
         return mapped(weights, gradients, batch, loss_scale, where)
 
-    def _evaluate(self, weights: Weights, batch: Mapping[str, Array]) -> Sums:
-        def on_device(weights: Weights, batch: Any) -> Sums:
-            return lax.psum(self._sums(weights, batch, None), AXIS)
+    def _evaluate(
+        self, weights: Weights, batch: Mapping[str, Array], final: bool
+    ) -> tuple[Sums, Any]:
+        """The sums over all devices, and each row's prediction."""
 
-        inputs = (self._placed_weights, self.devices.by_row)
-        return self._on_each_device(on_device, inputs, self.devices.replicated)(weights, batch)
+        def on_device(weights: Weights, batch: Any) -> tuple[Sums, Any]:
+            metrics, predictions = self.task.predict(self._model(weights), batch, final)
+            return lax.psum(Sums(metrics, batch[TALLY].sum(0)), AXIS), predictions
+
+        by_row = self.devices.by_row
+        inputs, outputs = (self._placed_weights, by_row), (self.devices.replicated, by_row)
+        return self._on_each_device(on_device, inputs, outputs)(weights, batch)
 
     def _apply(
         self,
-        params: Weights,
+        weights: Weights,
         state: OptimiserState,
         gradients: Weights,
         sums: Sums,
         requests: Float[Array, "devices kinds"],
-        rate: Float[Array, ""],
+        rates: Float[Array, " 2"],
     ) -> tuple[Weights, OptimiserState, Weights, Outcome]:
         """Also returns cleared gradients, in the buffers of the spent ones."""
         stacked = {name: gradients[name] for name, axis in self._axes.items() if axis is None}
@@ -163,11 +181,20 @@ class Steps:
         divisor = loss.weight * (state["loss_scale"] if self.scaled else 1)
         # An update of filler rows alone is skipped too, but says nothing about the loss scale.
         scaled = self.scaled & (loss.weight > 0)
+        params = self.skeleton.partition(weights)[0]
         params, state, norm = self.optimiser.update(
-            params, state, gradients | reduced, divisor, loss.total, rate, scaled=scaled
+            params, state, gradients | reduced, divisor, loss.total, rates, scaled=scaled
         )
+        for name in self.skeleton.running:
+            change = jnp.where(state["skipped_in_a_row"] > 0, 0, reduced[name] / loss.weight)
+            params[name] = weights[name] + change
         counters = {name: state[name] for name in ("loss_scale", "skipped", "skipped_in_a_row")}
-        return params, state, self._zero_gradients(), Outcome(sums, requests, norm, counters)
+        return (
+            weights | params,
+            state,
+            self._zero_gradients(),
+            Outcome(sums, requests, norm, counters),
+        )
 
 
 def add_on_host(total: Sums | None, more: Sums) -> Sums:

@@ -39,13 +39,12 @@ def train(
     _refuse_disagreement(run, config)
     lock = run.locked() if cluster.is_leader() else nullcontext()
     with run.explaining_full_disk(), lock, mending_cache():
-        steps = _build(request, run)
+        task = _build(request, run)
         # One process's word, since a network file system can show the others an old listing.
-        newest = cluster.from_leader(
-            "newest", lambda: _establish(request, run, steps.task, command)
-        )
+        newest = cluster.from_leader("newest", lambda: _establish(request, run, task, command))
         if not run.meta_file.exists():
             raise UserError(f"this host cannot see {run.path}. Use a --workdir that all share.")
+        steps = Steps(task, config, Devices())
         return _carry_on(run, config, steps, newest and Progress(*newest), stop or StopRequest())
 
 
@@ -62,8 +61,10 @@ def _carry_on(
         return True
 
     _describe_data(run, steps, corpora)
+    for note in steps.task.use(corpora):
+        _say(note)
     validate = Evaluation(corpora["valid"], steps, config)
-    test = Evaluation(corpora["test"], steps, config) if "test" in corpora else None
+    test = Evaluation(corpora["test"], steps, config, final=True) if "test" in corpora else None
     plans: list[Plan] = [plan, validate.plan, *([test.plan] if test else [])]
     # Collectives and Orbax have time limits, so the processes go into each together.
     cluster.meet("planned")
@@ -96,9 +97,10 @@ def _carry_on(
         return False
     best = cluster.from_leader("best", checkpoints.choose)
     if test:
-        scores = test(checkpoints.load(best, model=steps.abstract_weights)["model"])
+        result = test(checkpoints.load(best, model=steps.abstract_weights)["model"])
         if log:
-            log.write(step, "test", scores)
+            result.write_details(steps.task, run.evaluations / "test.txt")
+            log.write(step, "test", result.scores)
     _say(f"Finished at step {step:,}. The best checkpoint in {run.path} is step {best:,}.")
     return True
 
@@ -107,9 +109,9 @@ def _refuse_disagreement(run: Run, config: ConfigDict) -> None:
     """Processes with different settings would hang, or silently train different weights."""
     own = {key: repr(value) for key, value in flatten(config).items()}
     # A host may keep the data elsewhere. The frozen list says whether it is the same.
-    for key in (*datasets.SOURCE_KEYS, "root"):
-        del own[f"data.{key}"]
-    own |= {"--workdir": str(run.path), "data.test": "set" if config.data.test else "unset"}
+    for key in datasets.SOURCE_KEYS:
+        own[f"data.{key}"] = "set" if config.data[key] else "unset"
+    own |= {"--workdir": str(run.path), "data.root": "anywhere"}
     for key, value in cluster.from_leader("settings", lambda: own).items():
         if own.get(key) != value:
             raise UserError(
@@ -122,17 +124,19 @@ def _is_tested(run: Run) -> bool:
     return any(line["split"] == "test" for line in read_metrics(run))
 
 
-def _build(request: Request, run: Run) -> Steps:
-    """The task and its compiled functions, with the sizes of any weights that the run took over."""
+def _build(request: Request, run: Run) -> Task:
+    """The task, with the sizes of any weights that the run took over."""
     config = request.config
     kind = task_class(config.task, trust_code=True)
     if Checkpoints(run.checkpoints).steps():
+        if run.config().task != config.task:
+            lineage.refuse_changes(run, config)
         # The run that the weights first came from may be gone by now.
         if config.init_from or run.meta().get("imported"):
             lineage.inherit(request, kind, run)
     elif config.init_from:
         lineage.inherit(request, kind, Run(config.init_from))
-    return Steps(kind(config), config, Devices())
+    return kind(config, run.assets)
 
 
 def _establish(request: Request, run: Run, task: Task, command: str) -> Progress | None:
@@ -147,8 +151,13 @@ def _establish(request: Request, run: Run, task: Task, command: str) -> Progress
     else:
         # An imported run has weights, but no data yet.
         imported = run.meta().get("imported") if has_work else None
+        if imported and not (task.converter and task.converter.resumable):
+            raise UserError(
+                f"{run.path} is an imported model. To train on from it, give another --workdir"
+                f" and --config.init_from={run.path}."
+            )
         run.claim(config=request.name, presets=request.presets, command=command, imported=imported)
-        datasets.freeze(run, config, task)
+        datasets.freeze(run, config, task, None if imported else lineage.parent_assets(config))
     checkpoints.recover()
     saved = checkpoints.steps()
     return checkpoints.progress(saved[-1]) if saved else None
@@ -163,13 +172,11 @@ def _starting_point(
         )
         weights, state = items["model"], items["optimiser"]
     elif config.init_from:
-        parent = Checkpoints(Run(config.init_from).checkpoints)
-        weights = parent.load(parent.choose(), model=steps.abstract_weights)["model"]
-        state = steps.initial_state()
+        weights, state = lineage.inherited_weights(config, steps), steps.initial_state()
     else:
         weights, state = steps.initial_weights(np.uint32(config.seed)), steps.initial_state()
     model = steps.skeleton.bind(weights)
-    steps.task.start(model, run.assets)
+    steps.task.start(model)
     return steps.put(weights_of(model)), state
 
 
@@ -180,16 +187,20 @@ def _say(message: str) -> None:
 
 def _describe_data(run: Run, steps: Steps, corpora: dict[str, Corpus]) -> None:
     shapes = steps.skeleton.shapes
-    parameters = sum(math.prod(shapes[name].shape) for name in steps.skeleton.trained)
+    parameters, trained = (
+        sum(math.prod(shapes[name].shape) for name in names)
+        for names in (steps.skeleton.parameters, steps.skeleton.trained)
+    )
     _say(f"run:      {run.path}")
     _say(f"devices:  {steps.devices}, {steps.precision}")
     for split, corpus in corpora.items():
-        audio = f"{len(corpus):,} utterances, {datasets.duration(corpus.seconds)}"
+        rows = "clips" if split in datasets.SOUND_KEYS else "utterances"
+        audio = f"{len(corpus):,} {rows}, {datasets.duration(corpus.seconds)}"
         bad = f"; {len(corpus.left_out):,} files left out" * (
             split == "train" or bool(corpus.left_out)
         )
         _say(f"{split + ':':10}{audio}{bad}")
-    _say(f"model:    {parameters:,} parameters")
+    _say(f"model:    {parameters:,} parameters" + f", {trained:,} trained" * (trained < parameters))
 
 
 def _describe_plan(plan: TrainingPlan, layout: Layout, progress: Progress, end: int) -> None:

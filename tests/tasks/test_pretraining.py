@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from tests.support import tiny_request
 
 
 def task_and_model(overrides=()):
-    task = Pretraining(tiny_request(overrides).config)
+    task = Pretraining(tiny_request(overrides).config, Path())
     return task, jax.jit(lambda: task.build_model(nnx.Rngs(0), np.float32))()
 
 
@@ -39,7 +40,7 @@ def batch_of(task, clips, rows=None):
 
 
 def count_parameters(presets):
-    task = Pretraining(read_config(f"bestrq:{presets}").config)
+    task = Pretraining(read_config(f"bestrq:{presets}").config, Path())
     skeleton = Skeleton(lambda rngs: task.build_model(rngs, np.float32))
     return sum(skeleton.shapes[name].size for name in skeleton.trained)
 
@@ -130,7 +131,9 @@ def test_a_dropped_layer_gets_no_gradient():
     gradient = jax.jit(nnx.grad(lambda m, seeds: task.loss(m, batch, seeds)["loss"].total))
     seen = set()
     for update in range(24):
-        layers = gradient(model, Seeds(np.uint32(update), np.uint32(0))).encoder.conformer.layers
+        layers = gradient(
+            model, Seeds(np.uint32(update), np.uint32(0), np.uint32(0))
+        ).encoder.conformer.layers
         seen.add(tuple(np.abs(layers.norm.scale[...]).sum(1) > 0))
     assert len(seen) == 4
 
@@ -138,6 +141,6 @@ def test_a_dropped_layer_gets_no_gradient():
 def test_scores_tell_learning_from_collapse(tiny):
     even, single = np.array([10.0, 10, 10, 10, 0]), np.array([40.0, 0, 0, 0, 0])
     sums = {"loss": 80.0, "targets": even, "predictions": single}
-    scores = tiny[0].score({name: Metric(total, 40.0) for name, total in sums.items()})
+    scores = tiny[0].score({name: Metric(total, 40.0) for name, total in sums.items()}, [])
     expected = {"target_entropy": math.log(4), "code_perplexity": 4, "prediction_perplexity": 1}
     assert scores == pytest.approx({"loss": 2, **expected})

@@ -1,6 +1,7 @@
 """Our model with drawn weights, and what it makes of one utterance."""
 
 import math
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ def speech(shared_data):
 
 
 def skeleton_of(config):
-    task = Pretraining(config)
+    task = Pretraining(config, Path())
     return Skeleton(lambda rngs: task.build_model(rngs, jnp.float32))
 
 

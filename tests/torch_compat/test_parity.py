@@ -1,6 +1,7 @@
 """With the same weights, our model and SpeechBrain's agree on real speech."""
 
 import copy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +41,7 @@ def twins(presets, overrides=None):
     skeleton = skeleton_of(config)
     weights = drawn_weights(skeleton)
     peer = Peer(config.model).load_weights(weights).eval()
-    return Twins(Pretraining(config), skeleton, weights, skeleton.bind(weights), peer)
+    return Twins(Pretraining(config, Path()), skeleton, weights, skeleton.bind(weights), peer)
 
 
 @pytest.fixture(scope="module")

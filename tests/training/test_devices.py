@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -64,7 +65,7 @@ def compiled_facts():
     facts = {}
     for shard in (True, False):
         config = tiny_request(NO_DROPOUT | {"train.shard": shard}).config
-        steps = Steps(Pretraining(config), config, devices := Devices())
+        steps = Steps(Pretraining(config, Path()), config, devices := Devices())
         weights, state = steps.abstract_weights, steps.abstract_state
         gradients = steps.zero_gradients.eval_shape()
         held = jax.tree.leaves((weights, state, gradients))
@@ -72,11 +73,10 @@ def compiled_facts():
             int(np.prod(x.sharding.shard_shape(x.shape))) for x in held
         )
     batch = with_shardings(blank_batch(steps.task, 47999, 8), devices.by_row)
-    where = np.zeros(3, np.uint32)
+    where = np.zeros(4, np.uint32)
     call = steps.accumulate.lower(weights, gradients, batch, state["loss_scale"], where).compile()
     requests = devices.place(np.zeros((4, REQUESTS), np.float32))
-    params = steps.skeleton.partition(weights)[0]
-    update = steps.apply.lower(params, state, *call.out_info, requests, np.float32(0)).compile()
+    update = steps.apply.lower(weights, state, *call.out_info, requests, np.zeros(2, "f")).compile()
     collective = r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)[-a-z]*\("
     for name, compiled in (("call", call), ("update", update)):
         facts[name] = re.findall(collective, compiled.as_text())
@@ -97,9 +97,9 @@ def test_devices_meet_once_an_update_and_sharding_divides_their_state():
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_step_lowers_for_cuda(precision):
     config = tiny_request({"train.precision": precision}).config
-    steps = Steps(Pretraining(config), config, devices := Devices())
+    steps = Steps(Pretraining(config, Path()), config, devices := Devices())
     batch = with_shardings(blank_batch(steps.task, 47999, 2), devices.by_row)
-    gradients, where = steps.zero_gradients.eval_shape(), np.zeros(3, np.uint32)
+    gradients, where = steps.zero_gradients.eval_shape(), np.zeros(4, np.uint32)
     traced = steps.accumulate.trace(steps.abstract_weights, gradients, batch, np.float32(1), where)
     products = re.findall(r"dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
     # The filterbank and the quantizer's two products; TF32 in them would flip codes.

@@ -32,20 +32,24 @@ def test_the_logged_rate_is_the_one_that_was_used(tmp_path, tiny_corpus):
 
 def test_an_update_is_clipped_adamw_unless_it_is_not_finite():
     params, gradients = {"w": np.float32([1, -2, 3])}, {"w": np.float32([30, 40, 0.5])}
-    optimiser = Optimiser((0.9, 0.98), 1e-9, weight_decay=0.01, clip_norm=10, loss_scale=1)
+    optimiser = Optimiser(
+        "adamw", None, (0.9, 0.98), 1e-9, weight_decay=0.01, clip_norm=10, loss_scale=1
+    )
     plain = optax.chain(
         optax.clip_by_global_norm(10), optax.adamw(0.1, 0.9, 0.98, 1e-9, weight_decay=0.01)
     )
     state, expected, plain_state = optimiser.initial_state(params), params, plain.init(params)
     for factor in (1, 0.01, -3):
         scaled = {"w": gradients["w"] * factor}
-        params, state, _ = optimiser.update(params, state, scaled, 1.0, 1.0, 0.1, scaled=False)
+        params, state, _ = optimiser.update(
+            params, state, scaled, 1.0, 1.0, [0.1] * 2, scaled=False
+        )
         changes, plain_state = plain.update(scaled, plain_state, expected)
         expected = optax.apply_updates(expected, changes)
     np.testing.assert_allclose(params["w"], expected["w"], rtol=1e-6)
 
     broken = {"w": np.float32([1, np.inf, 0])}
-    same, after, _ = optimiser.update(params, state, broken, 1.0, 1.0, 0.1, scaled=False)
+    same, after, _ = optimiser.update(params, state, broken, 1.0, 1.0, [0.1] * 2, scaled=False)
     for name in ("mu", "nu", "count"):
         np.testing.assert_equal(jax.device_get(after[name]), jax.device_get(state[name]))
     np.testing.assert_array_equal(same["w"], params["w"])
