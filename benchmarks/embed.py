@@ -14,64 +14,23 @@ SPEECH is a folder of 16 kHz FLAC, such as a part of LibriSpeech. PART is one of
 import argparse
 import itertools
 import json
-import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import soundfile
 
 import bestrq_jax
+from benchmarks.sides import apart, bestrq, untrained_run
 from bestrq_jax.cli.runtime import keep_freed_memory, prepare_process
 
 RATE = 16000
 # Sorted by length, up to this much padded audio a batch. 0 is one clip at a time.
 PEER_BATCH_SECONDS = (0, 30, 80)
-
-
-def apart(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def bestrq(*words: object) -> tuple[float, float]:
-    """The command's seconds and peak gigabytes."""
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "bestrq_jax", *map(str, words)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = status
-    if status:
-        raise subprocess.CalledProcessError(status, command)
-    return time.perf_counter() - began, usage.ru_maxrss / 1e6
-
-
-def make_run(path: Path, presets: str) -> None:
-    import jax
-    from flax import nnx
-
-    from bestrq_jax.models.weights import weights_of
-    from bestrq_jax.tasks.pretraining import Pretraining
-    from bestrq_jax.training.checkpoints import Checkpoints, Progress
-    from bestrq_jax.training.config import read_config
-    from bestrq_jax.training.run import Run
-
-    request, run = read_config(f"bestrq:{presets}"), Run(path)
-    task = Pretraining(request.config, Path())
-    weights = jax.jit(lambda: weights_of(task.build_model(nnx.Rngs(0), np.float32)))()
-    run.claim(config=request.name, presets=request.presets, command="")
-    run.write_config(request.config)
-    checkpoints = Checkpoints(run.checkpoints)
-    checkpoints.save(Progress(), model=weights)
-    checkpoints.wait()
 
 
 def clips_of(speech: Path) -> list[Path]:
@@ -128,10 +87,10 @@ def peer_pass(
 
 def folder(speech: Path, scratch: Path) -> None:
     run, out = scratch / "run", scratch / "out"
-    apart(make_run, run, "")
+    apart(untrained_run, run, "bestrq:")
     bestrq("export", run, "--out", scratch / "export", "--format=torch")
     words = ("embed", run, speech, "--out", out, "--precision=fp32")
-    (cold, _), (warm, gigabytes) = bestrq(*words), bestrq(*words)
+    (cold, _, _), (warm, gigabytes, _) = bestrq(*words), bestrq(*words)
     steady = apart(our_second_pass, run, speech, out)
     seconds = sum(soundfile.info(path).duration for path in clips_of(speech))
     print(f"{len(clips_of(speech))} clips, {seconds:.0f} s; our peak is {gigabytes:.1f} GB")
@@ -157,10 +116,10 @@ def folder(speech: Path, scratch: Path) -> None:
 
 
 def file(speech: Path, scratch: Path) -> None:
-    apart(make_run, scratch / "run", "small")
+    apart(untrained_run, scratch / "run", "bestrq:small")
     first, second = clips_of(speech)[:2]
     for name, clip in [("first", first), *[("again", first)] * 3, ("another file", second)]:
-        seconds, _ = bestrq("embed", scratch / "run", clip, "--out", scratch / "out")
+        seconds, _, _ = bestrq("embed", scratch / "run", clip, "--out", scratch / "out")
         print(f"{name} ({soundfile.info(clip).duration:.1f} s of audio): {seconds:.1f} s")
 
 
@@ -182,7 +141,7 @@ def time_chunks(run: Path, speech: Path) -> None:
 
 
 def stream(speech: Path, scratch: Path) -> None:
-    apart(make_run, scratch / "run", "streaming")
+    apart(untrained_run, scratch / "run", "bestrq:streaming")
     apart(time_chunks, scratch / "run", speech)
 
 
@@ -198,18 +157,18 @@ def watch_memory(run: Path, speech: Path) -> None:
 
 
 def stream_memory(speech: Path, scratch: Path) -> None:
-    apart(make_run, scratch / "run", "streaming")
+    apart(untrained_run, scratch / "run", "bestrq:streaming")
     apart(watch_memory, scratch / "run", speech)
 
 
 def long_file(speech: Path, scratch: Path) -> None:
-    apart(make_run, scratch / "run", "small")
+    apart(untrained_run, scratch / "run", "bestrq:small")
     audio, path = joined(speech), scratch / "long.flac"
     for minutes in (10, 60):
         with soundfile.SoundFile(path, "w", RATE, 1) as recording:
             for _ in range(minutes // 10):
                 recording.write(audio)
-        seconds, gigabytes = bestrq("embed", scratch / "run", path, "--out", scratch / "out")
+        seconds, gigabytes, _ = bestrq("embed", scratch / "run", path, "--out", scratch / "out")
         print(f"{minutes} minutes: {seconds:.0f} s, peak {gigabytes:.2f} GB")
 
 
