@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from bestrq_jax.decoding.scorers import END, Number, Scorer, Step
+from bestrq_jax.decoding.scorers import END, Number, Scorer, Step, top_k
 
 DecoderStep = Callable[[Int[Array, "batch beam"], Any], tuple[Array, Array, Any]]
 """From the last tokens and a state to logits, attention weights and the next state."""
@@ -87,7 +87,7 @@ def beam_search(
         scores, peaks, states = score(search)
         step, totals = search.step + 1, search.totals[..., None] + scores
         totals = jnp.where(jnp.isnan(totals), -jnp.inf, totals)
-        totals, chosen = lax.top_k(totals.reshape(batch, -1), beam)
+        totals, chosen = top_k(totals.reshape(batch, -1), beam)
         parents, tokens = jnp.divmod(chosen, scores.shape[-1])
         live, peaks, states = _select((search.live, peaks, states), parents)
         here, ends = jnp.arange(steps) == search.step, tokens == END
@@ -143,5 +143,5 @@ def _accept(
     offered = offered._replace(scores=jnp.where(ready, offered.scores, -jnp.inf))
     joined = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), best, offered)
     # Ties go to the first, so an empty place is never taken by one that was refused.
-    _, order = lax.top_k(joined.scores, best.scores.shape[1])
+    _, order = top_k(joined.scores, best.scores.shape[1])
     return _select(joined, order), accepted + ready.sum(-1)

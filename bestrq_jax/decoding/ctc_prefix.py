@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from bestrq_jax.audio.features import length_mask
-from bestrq_jax.decoding.scorers import END, Number, Scorer, Step
+from bestrq_jax.decoding.scorers import END, Number, Scorer, Step, top_k
 
 
 class Prefix(NamedTuple):
@@ -60,7 +60,7 @@ def ctc_prefix(
         again = _total(prefix.on_blank[..., :-1] + emitted)
         after = jnp.where(jnp.arange(vocabulary) == now.tokens[..., None], again, after)
         if candidates is not None and candidates < vocabulary:
-            best, _ = lax.top_k(now.scores.reshape(-1, vocabulary), candidates)
+            best, _ = top_k(now.scores.reshape(-1, vocabulary), candidates)
             after = jnp.where(now.scores >= best.min(-1).reshape(batch, beam, 1), after, -jnp.inf)
         after = jnp.where(is_end, prefix.total[..., -1:], after)
         return jnp.where(before > -jnp.inf, jnp.minimum(after - before, 0), -jnp.inf), prefix

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 END = 0
@@ -31,6 +32,11 @@ class Scorer(NamedTuple):
     state: Any
     score: Callable[[Step, Any], tuple[Float[Array, "batch beam #vocabulary"], Any]]
     """A score of at most 0 for each next token, and the new state. -inf rules a token out."""
+
+
+def top_k(x: Float[Array, "rows n"], k: int) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+    # Once XLA has merged a later slice into it, a CPU sorts the whole row: a hundred times slower.
+    return lax.optimization_barrier(tuple(lax.top_k(x, k)))
 
 
 def language_model(

@@ -16,8 +16,8 @@ from bestrq_jax.models.primitives import matmul, project
 
 TILE = 4
 _PATCH = TILE + 2
-_WIDE = 64
-"""With fewer channels, the transforms cost what they save."""
+_WIDE = 32
+"""With fewer output channels, the transforms cost what they save."""
 _TILES_AT_ONCE = 96
 """Enough for a fast product, and few enough to stay in the cache."""
 
@@ -45,7 +45,7 @@ def convolve(
     direct = partial(_direct, dtype=dtype)
     if x.shape[-1] == 1:
         return _of_one_channel(x, kernel, frames, dtype)
-    if x.shape[-1] < _WIDE:
+    if kernel.shape[-1] < _WIDE:
         return direct(x, kernel, frames)
     return lax.platform_dependent(x, kernel, frames, cpu=_winograd, default=direct)
 
@@ -56,7 +56,7 @@ def _framed(x: Array, frames: Array) -> Float[Array, "batch time+2 freq+2 inputs
     return jnp.concatenate([x[:, :, 1:2], x, x[:, :, -2:-1]], axis=2)
 
 
-def _reflected(index: Array, length: Array | int) -> Array:
+def _reflected(index: Array, length: Array) -> Array:
     """Further out, the same frame is read again, so that padding never is."""
     return jnp.where(index < length, jnp.abs(index), length - 2)
 
@@ -87,7 +87,7 @@ def _winograd(x: Array, kernel: Array, frames: Array) -> Array:
     at_once = min(len(times), max(1, _TILES_AT_ONCE * TILE // freq))
     times = jnp.pad(times, ((0, -len(times) % at_once), (0, 0))).reshape(-1, at_once, _PATCH)
     kernel = _transform(_OF_KERNEL, kernel).reshape(_PATCH**2, inputs, -1)
-    y = _chunks(x.reshape(-1, freq, inputs), kernel, times)
+    y = _chunks(x.reshape(-1, freq, inputs), kernel, times.mT)
     return y.reshape(-1, *y.shape[-2:])[: batch * time, :freq].reshape(batch, time, freq, -1)
 
 
@@ -95,35 +95,42 @@ def _transform(matrix: np.ndarray, x: Array) -> Array:
     return jnp.matmul(matrix, x.reshape(matrix.shape[1], -1))
 
 
-def _places(times: Int[Array, "strips 6"], freq: int) -> Int[Array, "6 6 strips across"]:
-    bins = _reflected(jnp.arange(-1, TILE + 1)[:, None] + jnp.arange(0, freq, TILE), freq)
-    return times.T[:, None, :, None] * freq + bins[:, None]
-
-
-def _read(x: Array, places: Array) -> Array:
-    return x.reshape(-1, x.shape[-1]).at[places].get(mode="promise_in_bounds")
+def _patches(strips: Float[Array, "6 strips freq n"]) -> Float[Array, "6 6 strips across n"]:
+    # Slices and concatenations, here and in `_tiles`: a CPU does not vectorise the gather or the
+    # transpose of such short rows.
+    *outer, freq, n = strips.shape
+    across, flat = -(-freq // TILE), strips.reshape(*outer, -1)
+    beyond = jnp.zeros((*outer, ((across + 1) * TILE - freq - 2) * n))
+    framed = jnp.concatenate([flat[..., n : 2 * n], flat, flat[..., -2 * n : -n], beyond], axis=-1)
+    bins = jnp.split(framed.reshape(*outer, across + 1, -1), TILE, axis=-1)
+    return jnp.stack([*(x[:, :, :-1] for x in bins), *(x[:, :, 1:] for x in bins[:2])], axis=1)
 
 
 def _tiles(
-    patches: Float[Array, "6 6 strips across inputs"], kernel: Float[Array, "36 inputs outputs"]
+    strips: Float[Array, "6 strips freq inputs"], kernel: Float[Array, "36 inputs outputs"]
 ) -> Float[Array, "strips*4 across*4 outputs"]:
-    _, _, strips, across, inputs = patches.shape
-    spectra = _transform(_OF_PATCH, patches).reshape(_PATCH**2, -1, inputs)
+    _, count, _, inputs = strips.shape
+    spectra = _transform(_OF_PATCH, _patches(strips)).reshape(_PATCH**2, -1, inputs)
     tiles = _transform(_TO_TILE, matmul(spectra, kernel, jnp.float32))
-    tiles = tiles.reshape(TILE, TILE, strips, across, -1).transpose(2, 0, 3, 1, 4)
-    return tiles.reshape(strips * TILE, across * TILE, -1)
+    tiles = tiles.reshape(TILE, TILE, count, -1, kernel.shape[-1])
+    frames = jnp.concatenate(jnp.unstack(tiles, axis=1), axis=-1)
+    return jnp.stack(jnp.unstack(frames), axis=1).reshape(count * TILE, -1, kernel.shape[-1])
 
 
 @jax.custom_vjp
 def _chunks(
-    x: Float[Array, "frames freq inputs"], kernel: Array, times: Int[Array, "chunks strips 6"]
+    x: Float[Array, "frames freq inputs"], kernel: Array, times: Int[Array, "chunks 6 strips"]
 ) -> Float[Array, "chunks strips*4 across*4 outputs"]:
     return _chunks_forward(x, kernel, times)[0]
 
 
+def _read(x: Array, times: Array) -> Array:
+    frames = x.reshape(len(x), -1).at[times].get(mode="promise_in_bounds")
+    return frames.reshape(*times.shape, *x.shape[1:])
+
+
 def _chunks_forward(x: Array, kernel: Array, times: Array) -> tuple[Array, tuple]:
-    y = lax.map(lambda times: _tiles(_read(x, _places(times, x.shape[1])), kernel), times)
-    return y, (x, kernel, times)
+    return lax.map(lambda times: _tiles(_read(x, times), kernel), times), (x, kernel, times)
 
 
 def _chunks_backward(saved: tuple, g: Array) -> tuple[Array, Array, None]:
@@ -131,14 +138,12 @@ def _chunks_backward(saved: tuple, g: Array) -> tuple[Array, Array, None]:
 
     # Autodiff would clear and add a gradient of all of `x` for each chunk.
     def add(sums: tuple[Array, Array], chunk: tuple[Array, Array]) -> tuple[tuple, None]:
-        places = _places(chunk[0], x.shape[1])
-        of_patches, of_kernel = jax.vjp(_tiles, _read(x, places), kernel)[1](chunk[1])
-        of_x = sums[0].at[places].add(of_patches, mode="promise_in_bounds")
+        of_strips, of_kernel = jax.vjp(_tiles, _read(x, chunk[0]), kernel)[1](chunk[1])
+        of_x = sums[0].at[chunk[0]].add(of_strips, mode="promise_in_bounds")
         return (of_x, sums[1] + of_kernel), None
 
-    zeros = jnp.zeros_like(x).reshape(-1, x.shape[-1]), jnp.zeros_like(kernel)
-    (of_x, of_kernel), _ = lax.scan(add, zeros, (times, g))
-    return of_x.reshape(x.shape), of_kernel, None
+    (of_x, of_kernel), _ = lax.scan(add, (jnp.zeros_like(x), jnp.zeros_like(kernel)), (times, g))
+    return of_x, of_kernel, None
 
 
 _chunks.defvjp(_chunks_forward, _chunks_backward)

@@ -128,10 +128,12 @@ class CRDNN(nnx.Module):
         for index, (first, second) in enumerate(self.blocks):
             x = second(jax.nn.leaky_relu(first(x, frames)), frames)
             # The activation and the dropout keep order, so pooling first spares them work.
-            x = jax.nn.leaky_relu(_pool(x, 2, axis=2))
+            x = jax.nn.leaky_relu(_pool_frequency(x))
             x *= dropout(jnp.ones((batch, 1, x.shape[2], 1)), self.dropout, fold(seed, index))
-        return _pool(x.reshape(*x.shape[:2], -1), SUBSAMPLING, axis=1)
+        return x.reshape(batch, x.shape[1] // SUBSAMPLING, SUBSAMPLING, -1).max(2)
 
 
-def _pool(x: Array, size: int, axis: int) -> Array:
-    return x.reshape(*x.shape[:axis], -1, size, x.shape[-1]).max(-2)
+def _pool_frequency(x: Float[Array, "*batch freq n"]) -> Float[Array, "*batch freq/2 n"]:
+    even, odd = jnp.split(x.reshape(*x.shape[:-2], -1, 2 * x.shape[-1]), 2, axis=-1)
+    # The gradient of a maximum would share ties out, at several times the cost.
+    return jnp.where(even < odd, odd, even)

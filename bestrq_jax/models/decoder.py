@@ -81,7 +81,7 @@ class Decoder(nnx.Module):
             state = self._advance(product, driven, state, memory, fold(seed, index + 1))
             return state, state
 
-        xs = self._drive(embedded), jnp.arange(len(embedded))
+        xs = project(embedded, memory.kernels["embedded"], self.dtype), jnp.arange(len(embedded))
         _, states = deferred.scan(step, memory.kernels, self.start(memory, 1), xs, self.dtype)
         states = jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), states)
         return self._emit(states), states.attention
@@ -93,6 +93,7 @@ class Decoder(nnx.Module):
         real = length_mask(jnp.maximum(lengths, 1), encoded.shape[1])
         encoded = jnp.where(real[..., None], encoded, 0)
         kernels = {
+            "embedded": self.cell.input_kernel[: self.inputs],
             "input": self.cell.input_kernel[self.inputs :],
             "hidden": self.cell.hidden_kernel[...],
             "query": self.query.kernel[...],
@@ -112,11 +113,8 @@ class Decoder(nnx.Module):
         self, embedded: Float[Array, "batch beam inputs"], state: DecoderState, memory: Memory
     ) -> tuple[Float[Array, "batch beam width"], DecoderState]:
         product = deferred.products(memory.kernels, self.dtype)
-        state = self._advance(product, self._drive(embedded), state, memory, None)
+        state = self._advance(product, product("embedded", embedded), state, memory, None)
         return self._emit(state), state
-
-    def _drive(self, embedded: Array) -> Array:
-        return project(embedded, self.cell.input_kernel[: self.inputs], self.dtype)
 
     def _emit(self, state: DecoderState) -> Array:
         return self.output(jnp.concatenate([state.context, state.hidden], axis=-1))

@@ -53,6 +53,12 @@ def scan(
     return lax.scan(tapped_step, carry, (xs, taps))
 
 
+def times_transposed(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
+    """`x @ kernel.mT` for a few rows, without the copy that a CPU makes of a right operand."""
+    # The barriers keep XLA from moving the kernel back to the right.
+    return lax.optimization_barrier(matmul(kernel, lax.optimization_barrier(x.mT), dtype)).mT
+
+
 def _multiply(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
     *batch, inputs, outputs = kernel.shape
     rows = math.prod(x.shape[len(batch) : -1])
@@ -70,10 +76,8 @@ def _tapped_forward(x: Array, kernel: Array, taps: Taps, dtype: DTypeLike) -> tu
 
 def _tapped_backward(dtype: DTypeLike, saved: tuple, g: Array) -> tuple[Array, None, Taps]:
     x, kernel = saved
-    columns = g.reshape(*kernel.shape[:-2], -1, g.shape[-1]).mT
-    # With the kernel on the right, where XLA would move it, a CPU transposes it at every step.
-    of_x = lax.optimization_barrier(matmul(kernel, lax.optimization_barrier(columns), dtype))
-    return of_x.mT.reshape(x.shape), None, (x, g)
+    of_x = times_transposed(g.reshape(*kernel.shape[:-2], -1, g.shape[-1]), kernel, dtype)
+    return of_x.reshape(x.shape), None, (x, g)
 
 
 _tapped.defvjp(_tapped_forward, _tapped_backward)
