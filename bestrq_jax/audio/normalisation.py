@@ -37,6 +37,18 @@ def gather_statistics(features: Iterable[Float[np.ndarray, "frames mels"]]) -> S
     return Statistics(frames, mean, np.where(std < 1e-2, 1, std))
 
 
+def subtract_mean(
+    features: Float[Array, "batch frames mels"], frames: Int[Array, " batch"]
+) -> Float[Array, "batch frames mels"]:
+    """Each utterance less its own mean, and zero in its padding."""
+    real = length_mask(frames, features.shape[1])[..., None]
+    count = jnp.maximum(frames, 1)[:, None, None]
+    # Measured from the first frame, a constant bin is exactly zero, where its rounding error
+    # would otherwise be scaled up to one.
+    offset = jnp.where(real, features - features[:, :1], 0)
+    return jnp.where(real, offset - offset.sum(1, keepdims=True) / count, 0)
+
+
 class Normaliser(nnx.Module):
     """Uses each utterance's own statistics or, if `fixed`, the stored ones of a corpus."""
 
@@ -49,15 +61,11 @@ class Normaliser(nnx.Module):
     def __call__(
         self, features: Float[Array, "batch frames mels"], frames: Int[Array, " batch"]
     ) -> Float[Array, "batch frames mels"]:
-        real = length_mask(frames, features.shape[1])[..., None]
         if self.fixed:
+            real = length_mask(frames, features.shape[1])[..., None]
             centred, std = jnp.where(real, features - self.mean[...], 0), self.std[...]
         else:
-            count = jnp.maximum(frames, 1)[:, None, None]
-            # Measured from the first frame, a constant bin is exactly zero, where its rounding
-            # error would otherwise be scaled up to one.
-            offset = jnp.where(real, features - features[:, :1], 0)
-            centred = jnp.where(real, offset - offset.sum(1, keepdims=True) / count, 0)
+            centred, count = subtract_mean(features, frames), jnp.maximum(frames, 1)[:, None, None]
             std = jnp.sqrt(jnp.square(centred).sum(1, keepdims=True) / count)
         return centred / jnp.maximum(std, _MIN_DEVIATION)
 

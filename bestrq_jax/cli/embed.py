@@ -3,7 +3,11 @@
 import argparse
 
 from bestrq_jax.cli import options
+from bestrq_jax.errors import UserError
 from bestrq_jax.inference.windows import WINDOW_SECONDS
+
+_OF_FRAMES = ("layer", "chunk_size", "left_chunks")
+_OPTIONS = (*_OF_FRAMES, "channel", "root", "window_seconds", "batch_seconds")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layer",
         type=layer,
-        default=-1,
         metavar="N|all",
         help="0 is the first layer's input; default: the last",
     )
@@ -21,27 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window-seconds",
         type=float,
-        default=WINDOW_SECONDS,
         metavar="S",
-        help="longer audio is encoded in overlapping windows; default: %(default)g",
+        help=f"longer audio is encoded in windows; default: {WINDOW_SECONDS:g}",
     )
 
 
 def run(args: argparse.Namespace) -> None:
     from bestrq_jax.data.preparing import describe_time
 
+    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
     with options.loaded(args, "embed", "bestrq") as model:
-        written = model.embed_to_folder(
-            args.audio,
-            args.out,
-            layer=args.layer,
-            chunk_size=args.chunk_size,
-            left_chunks=args.left_chunks,
-            channel=args.channel,
-            root=args.root,
-            window_seconds=args.window_seconds,
-            batch_seconds=args.batch_seconds,
-        )
+        if hasattr(model, "verify") and (unfit := [name for name in _OF_FRAMES if name in given]):
+            raise UserError(
+                f"--{unfit[0].replace('_', '-')} is for an encoder's frames, and this run gives one"
+                " vector a file. Drop it."
+            )
+        written = model.embed_to_folder(args.audio, args.out, **given)
     count = len(written.files)
     print(f"{args.out}: {count:,} file{'s' * (count != 1)}, {describe_time(written.seconds)}")
     options.refuse_partial(count, written.left_out, "embedded")

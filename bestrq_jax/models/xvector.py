@@ -1,0 +1,170 @@
+"""The x-vector: frame layers, statistics pooling, one vector an utterance, and its classifier."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from bestrq_jax.audio.features import Filterbank, length_mask
+from bestrq_jax.audio.normalisation import subtract_mean
+from bestrq_jax.models.encoder import SpeechEncoder, encoder_frames
+from bestrq_jax.models.hashing import Seed
+from bestrq_jax.models.layers import BatchNorm, Initialiser, Linear
+from bestrq_jax.models.primitives import AXIS
+from bestrq_jax.models.tdnn import convolve
+
+# SpeechBrain adds noise of this mean to the pooled mean, and the second to the deviation.
+_MEAN_OFFSET, _DEVIATION_OFFSET = 5e-5, 1e-5
+
+Channels = Float[Array, " channels"]
+
+
+class Moments(NamedTuple):
+    """Of each row's real frames."""
+
+    count: Float[Array, "batch 1"]
+    mean: Float[Array, "batch channels"]
+    squares: Float[Array, "batch channels"]
+    """The summed squares of the distances from the mean."""
+
+    @classmethod
+    def of(cls, x: Float[Array, "batch time channels"], frames: Int[Array, " batch"]) -> "Moments":
+        real, count = length_mask(frames, x.shape[1])[..., None], frames[:, None].astype(x.dtype)
+        mean = jnp.where(real, x, 0).sum(1) / jnp.maximum(count, 1)
+        # The gradient through this mean is zero, and would cost a pass over the frames.
+        centred = jnp.where(real, x - lax.stop_gradient(mean)[:, None], 0)
+        return cls(count, mean, jnp.square(centred).sum(1))
+
+
+class FoldedNorm(BatchNorm):
+    """A batch norm that gives its scale and shift, for the next layer to take into its weights."""
+
+    def affine(self, batch: Moments | None) -> tuple[Channels, Channels]:
+        """In training, `batch` is this device's part of the call."""
+        mean, variance = self.mean[...], self.variance[...]
+        if batch is not None:
+            count, total = lax.psum((batch.count.sum(), (batch.count * batch.mean).sum(0)), AXIS)
+            mean = total / jnp.maximum(count, 1)
+            squares = batch.squares + batch.count * jnp.square(batch.mean - mean)
+            variance = lax.psum(squares.sum(0), AXIS) / jnp.maximum(count, 1)
+            share = jnp.where(count > 1, self.momentum, 0)
+            unbiased = variance * count / jnp.maximum(count - 1, 1)
+            self.mean[...] += share * (mean - self.mean[...])
+            self.variance[...] += share * (unbiased - self.variance[...])
+        scale = lax.rsqrt(variance + self.epsilon) * self.scale[...]
+        return scale, self.bias[...] - mean * scale
+
+
+class FrameLayer(nnx.Module):
+    def __init__(
+        self, taps: int, inputs: int, outputs: int, dilation: int, init: Initialiser
+    ) -> None:
+        self.dilation = dilation
+        self.kernel = init.torch_uniform((taps, inputs, outputs), taps * inputs)
+        self.bias = init.torch_uniform((outputs,), taps * inputs)
+        self.norm = FoldedNorm(outputs)
+
+
+class XVector(nnx.Module):
+    def __init__(
+        self,
+        inputs: int,
+        *,
+        channels: Sequence[int],
+        kernels: Sequence[int],
+        dilations: Sequence[int],
+        size: int,
+        dtype: DTypeLike,
+        init: Initialiser,
+    ) -> None:
+        self.dtype = dtype
+        sizes = zip(kernels, [inputs, *channels[:-1]], channels, dilations, strict=True)
+        self.layers = nnx.List(FrameLayer(*layer, init) for layer in sizes)
+        self.output = Linear(2 * channels[-1], size, xavier=False, dtype=dtype, init=init)
+
+    def __call__(
+        self, x: Float[Array, "batch time inputs"], frames: Int[Array, " batch"], *, training: bool
+    ) -> Float[Array, "batch size"]:
+        """Normalised frames are never written out: reflection and pooling commute with a norm."""
+        scale, shift = jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1])
+        for layer in self.layers:
+            kernel = layer.kernel[...]
+            bias = layer.bias[...] + (shift[:, None] * kernel).sum((0, 1))
+            x = convolve(x, frames, scale[:, None] * kernel, layer.dilation, self.dtype)
+            x = jax.nn.leaky_relu(x + bias)
+            moments = Moments.of(x, frames)
+            scale, shift = layer.norm.affine(moments if training else None)
+        variance = jnp.square(scale) * moments.squares / jnp.maximum(moments.count - 1, 1)
+        # The root has no gradient at zero, where a silent or a filler row is.
+        deviation = jnp.sqrt(jnp.maximum(variance, 1e-20)) + _DEVIATION_OFFSET
+        mean = scale * moments.mean + shift + _MEAN_OFFSET
+        return self.output(jnp.concatenate([mean, deviation], axis=-1))
+
+
+class Classifier(nnx.Module):
+    def __init__(self, size: int, classes: int, *, dtype: DTypeLike, init: Initialiser) -> None:
+        self.input_norm, self.hidden_norm = BatchNorm(size), BatchNorm(size)
+        self.hidden = Linear(size, size, xavier=False, dtype=dtype, init=init)
+        self.output = Linear(size, classes, xavier=False, dtype=dtype, init=init)
+
+    def __call__(
+        self, x: Float[Array, "batch size"], real: Bool[Array, " batch"], *, training: bool
+    ) -> Float[Array, "batch classes"]:
+        """Log-probabilities."""
+        x = self.input_norm(jax.nn.leaky_relu(x), real, training=training)
+        x = self.hidden_norm(jax.nn.leaky_relu(self.hidden(x)), real, training=training)
+        return jax.nn.log_softmax(self.output(x))
+
+
+class SpeakerModel(nnx.Module):
+    """An x-vector over a filterbank, or over a learned mix of a speech encoder's layers."""
+
+    def __init__(
+        self,
+        *,
+        filterbank: Filterbank,
+        encoder: dict[str, Any] | None,
+        xvector: dict[str, Any],
+        classes: int,
+        dtype: DTypeLike,
+        rngs: nnx.Rngs,
+    ) -> None:
+        init = Initialiser(jax.random.bits(rngs.params()))
+        self.filterbank = filterbank
+        self.encoder = SpeechEncoder(**encoder, dtype=dtype, init=init) if encoder else None
+        self.layer_mix = nnx.Param(jnp.zeros(encoder["layers"] + 1)) if encoder else None
+        inputs = encoder["width"] if encoder else filterbank.mels
+        self.xvector = XVector(inputs, **xvector, dtype=dtype, init=init)
+        self.classifier = Classifier(xvector["size"], classes, dtype=dtype, init=init)
+
+    def features(
+        self, audio: Float[Array, "batch samples"], samples: Int[Array, " batch"]
+    ) -> tuple[Float[Array, "batch time mels"], Int[Array, " batch"]]:
+        """Normalised features, and each row's frame count."""
+        if self.encoder is not None:
+            return self.encoder.features(audio, samples)
+        frames = self.filterbank.frames(samples)
+        return subtract_mean(self.filterbank(audio, samples), frames), frames
+
+    def __call__(
+        self,
+        features: Float[Array, "batch time mels"],
+        frames: Int[Array, " batch"],
+        real: Bool[Array, " batch"],
+        *,
+        training: bool = False,
+        seed: Seed | None = None,
+    ) -> tuple[Float[Array, "batch size"], Float[Array, "batch classes"]]:
+        """Each row's vector and log-probabilities. `seed` turns the encoder's dropout on."""
+        if self.encoder is not None and self.layer_mix is not None:
+            # The speaker is clearest in the lower layers, and the layers differ in scale.
+            layers = jax.nn.standardize(self.encoder(features, frames, seed=seed, all_layers=True))
+            features = (jax.nn.softmax(self.layer_mix[...])[:, None, None, None] * layers).sum(0)
+            frames = encoder_frames(frames)
+        vectors = self.xvector(features, jnp.where(real, frames, 0), training=training)
+        return vectors, self.classifier(vectors, real, training=training)
