@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         if demo:
             if membership:
                 raise UserError("data.train is not set. Several processes never run the demo.")
-            request = _demo(args.config, request, overrides)
+            request = demo_request(args.config, request, overrides)
         prepare_process(training=True, deterministic=request.config.train.deterministic)
         workdir = Path(args.workdir or request.default_workdir)
         command = f"{_PROGRAM} {shlex.join(args.words[1:])}"
@@ -69,8 +69,10 @@ def run(args: argparse.Namespace) -> None:
             sys.exit(status)
     if demo:
         file = shlex.quote(args.config.partition(":")[0])
-        say("That was the demo. For your own audio (drop :small for the full-size model):")
-        say(f"  {_PROGRAM} --config {file}:small --config.data.train=FOLDER")
+        small = ":small" * ("small" in request.known_presets)
+        aside = " (drop :small for the full-size model)" * bool(small)
+        say(f"That was the demo. For your own audio{aside}:")
+        say(f"  {_PROGRAM} --config {file}{small} --config.data.train=FOLDER")
 
 
 def _train(request: Request, workdir: Path, command: str, stop: StopRequest) -> int:
@@ -80,7 +82,8 @@ def _train(request: Request, workdir: Path, command: str, stop: StopRequest) -> 
     return 0 if train(request, workdir, command=command, stop=stop) else STOPPED
 
 
-def _demo(spec: str, request: Request, overrides: dict[str, str]) -> Request:
+def demo_request(spec: str, request: Request, overrides: dict[str, str]) -> Request:
+    """What takes the place of a `request` that has no data."""
     say("No data.train was given, so the demo preset runs on the built-in, synthetic sample.")
     presets = [*(name for name in request.presets if name != "demo"), "demo"]
     sample = resources.files("bestrq_jax.data") / "sample"

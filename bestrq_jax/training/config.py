@@ -1,10 +1,11 @@
 """Reading a config file, its presets and the user's overrides. Imports no JAX."""
 
+import copy
 import difflib
 import math
 import runpy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 
 from bestrq_jax.errors import UserError
 from bestrq_jax.tasks import checks
+from bestrq_jax.training import task_code
 
 _PREFIX = "--config."
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -28,20 +30,33 @@ class Request:
     presets: list[str]
     preset_keys: set[str]
     overrides: dict[str, Any]
+    known_presets: Sequence[str] = ()
+    search: Any = field(default_factory=dict)
+    """The file's `SEARCH`, unchecked."""
 
     @property
     def default_workdir(self) -> Path:
         return Path("runs", "-".join([self.name, *self.presets]))
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Request":
+        """A copy with more overrides, each a value or its text from a command line."""
+        config = copy.deepcopy(self.config)
+        typed = {key: parse_value(config, key, value) for key, value in overrides.items()}
+        config.update_from_flattened_dict(_implied(typed) | typed)
+        _locate_task(config, Path.cwd())
+        _check(config)
+        return replace(self, config=config, overrides=self.overrides | typed)
 
 
 def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Request:
     """`spec` is `FILE[:PRESET,...]`. An override is a value, or its text from a command line."""
     file, _, listed = spec.partition(":")
     path = _find(file)
-    module = runpy.run_path(str(path))
-    if "get_config" not in module:
-        raise UserError(f"{file} is not a config: it has no get_config().")
-    config, known = module["get_config"](), module.get("PRESETS", {})
+    with task_code.own_lines(path):
+        module = runpy.run_path(str(path))
+        if "get_config" not in module:
+            raise UserError(f"{file} is not a config: it has no get_config().")
+        config, known = module["get_config"](), module.get("PRESETS", {})
     presets = [name.strip() for name in listed.split(",") if name.strip()]
     preset_keys: set[str] = set()
     for name in presets:
@@ -49,10 +64,11 @@ def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Reques
             raise UserError(f'{file} has no preset "{name}". It has {", ".join(known) or "none"}.')
         config.update_from_flattened_dict(known[name])
         preset_keys.update(known[name])
-    typed = {key: _parse(config, key, value) for key, value in (overrides or {}).items()}
-    config.update_from_flattened_dict(_implied(typed) | typed)
-    _check(config)
-    return Request(config, path.stem, presets, preset_keys, typed)
+    folder = path.resolve().parent
+    _locate_task(config, folder)
+    name = folder.name if path.stem == "config" else path.stem
+    request = Request(config, name, presets, preset_keys, {}, list(known), module.get("SEARCH", {}))
+    return request.overridden(overrides or {})
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, str]:
@@ -92,6 +108,11 @@ def _implied(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return dict(follows[key] for key in follows if overrides.get(key) is not None)
 
 
+def _locate_task(config: ConfigDict, folder: Path) -> None:
+    if file := task_code.file_of(config.task):
+        config.task = task_code.in_file(config.task, folder / file.expanduser())
+
+
 def _find(file: str) -> Path:
     path = Path(file).expanduser()
     if path.is_file():
@@ -104,7 +125,7 @@ def _find(file: str) -> Path:
     raise UserError(f'there is no config file "{file}". The built-in ones are {names}.')
 
 
-def _parse(config: ConfigDict, key: str, value: Any) -> Any:
+def parse_value(config: ConfigDict, key: str, value: Any) -> Any:
     known = flatten(config)
     if key not in known:
         same_name = [name for name in known if name.endswith("." + key.rpartition(".")[2])]

@@ -1,6 +1,7 @@
 """The training loop, from one update to the next."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,6 +66,8 @@ class Loop:
     weights: Weights
     state: OptimiserState
     progress: Progress
+    review: Callable[[], None] | None = None
+    """Called after each validation but the last. It may raise, to give the run up."""
 
     def __post_init__(self) -> None:
         self._last = last_step(self.progress, self.plan, self.config)
@@ -160,6 +163,8 @@ class Loop:
             due = step % train.eval_every == 0
         if due or ends:
             self._validate(due)
+        if due and not ends and self.review:
+            self.review()
         if due or ends or overdue or step % train.checkpoint_every == 0:
             self._save()
         self._interval.began += time.monotonic() - paused

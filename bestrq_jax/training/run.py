@@ -1,15 +1,14 @@
-"""The run directory: its files, its lock, and the task that its config names."""
+"""The run directory: its files and its lock."""
 
 import errno
 import fcntl
-import importlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from ml_collections import ConfigDict
 
@@ -17,14 +16,12 @@ from bestrq_jax.console import warn
 from bestrq_jax.data.files import atomic, remove_partials
 from bestrq_jax.defaults import base_config
 from bestrq_jax.errors import UserError
-
-if TYPE_CHECKING:
-    from bestrq_jax.tasks.protocol import Task
+from bestrq_jax.training import task_code
+from bestrq_jax.training.task_code import task_class as task_class
 
 FORMAT_VERSION = 1
 
 _PACKAGES = ("bestrq_jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
-_BUILT_IN = "bestrq_jax.tasks."
 
 
 class Run:
@@ -35,6 +32,7 @@ class Run:
         self.meta_file = self.path / "meta.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.assets = self.path / "assets"
+        self.task_file = self.assets / task_code.KEPT_AS
         self.checkpoints = self.path / "checkpoints"
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
@@ -54,16 +52,19 @@ class Run:
         return meta
 
     def config(self) -> ConfigDict:
-        """A key that is newer than the run has its default."""
+        """A key that is newer than the run has its default. A task file is the run's own copy."""
         self.meta()
         stored = self._read(self.config_file)
         for name, default in base_config().to_dict().items():
             if isinstance(default, dict):
                 stored[name] = default | stored.get(name, {})
+        if task_code.file_of(stored.get("task")):
+            stored["task"] = task_code.in_file(stored["task"], self.task_file)
         return ConfigDict(stored)
 
     def write_config(self, config: ConfigDict) -> None:
-        write_whole(self.config_file, json.dumps(config.to_dict(), indent=2) + "\n")
+        values = config.to_dict() | {"task": task_code.stable_name(config.task)}
+        write_whole(self.config_file, json.dumps(values, indent=2) + "\n")
 
     def claim(self, *, config: str, presets: Sequence[str], command: str, **more: Any) -> None:
         """Marks the directory as a run, unless that would put someone else's files at risk."""
@@ -135,20 +136,6 @@ class Run:
             ) from None
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}.") from None
-
-
-def task_class(name: str, *, trust_code: bool) -> "type[Task]":
-    """Finds `module:Class`. Without `trust_code`, only a built-in task is imported."""
-    module, _, attribute = name.partition(":")
-    if not (trust_code or module.startswith(_BUILT_IN)):
-        raise UserError(f"the task {name} is not built in. Pass --trust-code to run its code.")
-    try:
-        found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise UserError(f'cannot find the task "{name}": {error}.') from None
-    if not (isinstance(found, type) and hasattr(found, "build_model")):
-        raise UserError(f'"{name}" is not a task.')
-    return found
 
 
 def write_whole(path: Path, text: str) -> None:

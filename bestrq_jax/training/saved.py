@@ -10,7 +10,9 @@ from bestrq_jax.models.weights import Skeleton, Weights
 from bestrq_jax.tasks.protocol import Task
 from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.devices import DTYPES, resolve_precision, with_shardings
-from bestrq_jax.training.run import Run, task_class
+from bestrq_jax.training.flax_layers import builder, in_mode
+from bestrq_jax.training.run import Run
+from bestrq_jax.training.task_code import task_class
 
 
 class Saved(NamedTuple):
@@ -23,8 +25,9 @@ class Saved(NamedTuple):
     skeleton: Skeleton
     weights: Weights
 
-    def model(self) -> Any:
-        return self.skeleton.bind(self.weights)
+    def model(self, weights: Weights | None = None) -> Any:
+        """Set for evaluation. Under `jax.jit`, pass it the weights as an argument."""
+        return in_mode(self.skeleton.bind(weights or self.weights))
 
 
 def open_saved(
@@ -40,7 +43,7 @@ def open_saved(
     task = task_class(config.task, trust_code=trust_code)(config, run.assets)
     step = checkpoints.choose(step)
     dtype = DTYPES[resolve_precision(precision)]
-    skeleton = Skeleton(lambda rngs: task.build_model(rngs, dtype))
+    skeleton = Skeleton(builder(task, dtype))
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     weights = checkpoints.load(step, model=with_shardings(skeleton.shapes, here))["model"]
     return Saved(

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, UInt32
 from ml_collections import ConfigDict
 
 from bestrq_jax.data.loader import TALLY
-from bestrq_jax.models.hashing import derive, mix
+from bestrq_jax.models.hashing import Seed, derive, mix
 from bestrq_jax.models.primitives import AXIS, jit
 from bestrq_jax.models.weights import Skeleton, Weights, weights_of
 from bestrq_jax.tasks.protocol import Metric, Seeds, Task
 from bestrq_jax.training.devices import DTYPES, Devices, resolve_precision, with_shardings
+from bestrq_jax.training.flax_layers import builder, in_mode
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
 
 REQUESTS = 2
@@ -50,7 +51,7 @@ class Steps:
         self.optimiser = optimiser = Optimiser.of(config)
         self.precision = precision = resolve_precision(config.train.precision)
         self.scaled, shard = precision == "fp16", config.train.shard
-        self._build = lambda rngs: task.build_model(rngs, DTYPES[precision])
+        self._build = builder(task, DTYPES[precision])
         self.skeleton = Skeleton(self._build, task.frozen)
         params, frozen = self.skeleton.partition(self.skeleton.shapes)
         self._axes = {
@@ -106,13 +107,13 @@ class Steps:
             function, mesh=self.devices.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
 
-    def _model(self, weights: Weights) -> Any:
+    def _model(self, weights: Weights, seed: Seed | None = None) -> Any:
         whole = {
             name: value if axis is None else lax.all_gather(value, AXIS, axis=axis, tiled=True)
             for name, value in weights.items()
             for axis in [self._axes.get(name)]
         }
-        return self.skeleton.bind(whole)
+        return in_mode(self.skeleton.bind(whole), seed)
 
     def _accumulate(
         self,
@@ -131,7 +132,7 @@ class Steps:
             call = derive(derive(update, where[2]), lax.axis_index(AXIS))
 
             def loss(params: Weights) -> tuple[Array, tuple[dict[str, Metric], Weights]]:
-                model = self._model(weights | params)
+                model = self._model(weights | params, call)
                 metrics = self.task.loss(model, batch, Seeds(update, call, where[3]))
                 scaled = metrics["loss"].total * (loss_scale if self.scaled else 1)
                 return scaled, (metrics, weights_of(model, nnx.BatchStat))

@@ -1,6 +1,8 @@
 """Starting or resuming a run: everything around the loop."""
 
 import math
+import zlib
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,12 +12,13 @@ from ml_collections import ConfigDict
 from bestrq_jax import console
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.corpus import Corpus
+from bestrq_jax.data.files import atomic
 from bestrq_jax.data.loader import Layout, Loader
 from bestrq_jax.data.plan import Plan, TrainingPlan
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.weights import Weights, weights_of
 from bestrq_jax.tasks.protocol import Task
-from bestrq_jax.training import cluster, datasets, lineage
+from bestrq_jax.training import cluster, datasets, lineage, task_code
 from bestrq_jax.training.checkpoints import Checkpoints, Progress
 from bestrq_jax.training.compilation_cache import mending_cache
 from bestrq_jax.training.config import Request, flatten
@@ -25,33 +28,50 @@ from bestrq_jax.training.loop import Loop, last_step
 from bestrq_jax.training.memory import fit_seconds, layout_of
 from bestrq_jax.training.metrics_log import MetricsLog, read_metrics
 from bestrq_jax.training.optimiser import OptimiserState
-from bestrq_jax.training.run import Run, task_class
+from bestrq_jax.training.run import Run
 from bestrq_jax.training.signals import StopRequest
 from bestrq_jax.training.steps import Steps
 
 
 def train(
-    request: Request, workdir: Path, *, command: str = "", stop: StopRequest | None = None
+    request: Request,
+    workdir: Path,
+    *,
+    command: str = "",
+    stop: StopRequest | None = None,
+    review: Callable[[], None] | None = None,
 ) -> bool:
-    """Returns whether the run is finished; if not, it was stopped and has been saved."""
+    """Returns whether the run is finished; if not, it was stopped and has been saved.
+
+    A search's trial has a `review` for the loop to call, and never looks at the test data.
+    """
     run, config = Run(workdir), request.config
     datasets.make_absolute(config)
     _refuse_disagreement(run, config)
     lock = run.locked() if cluster.is_leader() else nullcontext()
-    with run.explaining_full_disk(), lock, mending_cache():
+    own_lines = task_code.own_lines(task_code.file_of(config.task))
+    with own_lines, run.explaining_full_disk(), lock, mending_cache():
         task = _build(request, run)
         # One process's word, since a network file system can show the others an old listing.
         newest = cluster.from_leader("newest", lambda: _establish(request, run, task, command))
         if not run.meta_file.exists():
             raise UserError(f"this host cannot see {run.path}. Use a --workdir that all share.")
         steps = Steps(task, config, Devices())
-        return _carry_on(run, config, steps, newest and Progress(*newest), stop or StopRequest())
+        saved = newest and Progress(*newest)
+        return _carry_on(run, config, steps, saved, stop or StopRequest(), review)
 
 
 def _carry_on(
-    run: Run, config: ConfigDict, steps: Steps, saved: Progress | None, stop: StopRequest
+    run: Run,
+    config: ConfigDict,
+    steps: Steps,
+    saved: Progress | None,
+    stop: StopRequest,
+    review: Callable[[], None] | None,
 ) -> bool:
     corpora, progress = datasets.reopen(run, config), saved or Progress()
+    if review:
+        corpora.pop("test", None)
     plan = datasets.training_plan(corpora["train"], config)
     end = last_step(progress, plan, config)
     untested = "test" in corpora and not cluster.from_leader("tested", lambda: _is_tested(run))
@@ -84,6 +104,7 @@ def _carry_on(
     loop = Loop(
         config, steps, plan, loader, validate, checkpoints, log, stop, weights, state, progress
     )
+    loop.review = review
     del weights, state
     cluster.meet("ready")
     stop.defer()
@@ -112,6 +133,9 @@ def _refuse_disagreement(run: Run, config: ConfigDict) -> None:
     for key in datasets.SOURCE_KEYS:
         own[f"data.{key}"] = "set" if config.data[key] else "unset"
     own |= {"--workdir": str(run.path), "data.root": "anywhere"}
+    if file := task_code.file_of(config.task):
+        checksum = zlib.crc32(task_code.read_source(file))
+        own["task"] = f"{task_code.stable_name(config.task)} with the checksum {checksum}"
     for key, value in cluster.from_leader("settings", lambda: own).items():
         if own.get(key) != value:
             raise UserError(
@@ -127,10 +151,11 @@ def _is_tested(run: Run) -> bool:
 def _build(request: Request, run: Run) -> Task:
     """The task, with the sizes of any weights that the run took over."""
     config = request.config
-    kind = task_class(config.task, trust_code=True)
+    kind = task_code.task_class(config.task, trust_code=True)
     if Checkpoints(run.checkpoints).steps():
-        if run.config().task != config.task:
+        if not lineage.same_task(run.config(), config):
             lineage.refuse_changes(run, config)
+        lineage.refuse_other_code(run, config, kind)
         # The run that the weights first came from may be gone by now.
         if config.init_from or run.meta().get("imported"):
             lineage.inherit(request, kind, run)
@@ -145,7 +170,11 @@ def _establish(request: Request, run: Run, task: Task, command: str) -> Progress
     Returns the progress of its newest intact checkpoint.
     """
     config, checkpoints = request.config, Checkpoints(run.checkpoints)
-    has_work = run.meta_file.exists() and bool(checkpoints.steps() or read_metrics(run))
+    source = task_code.source_of(type(task))
+    # Until there is a checkpoint, an edited task starts again, as after mending a mistake in it.
+    edited = source is not None and not task_code.same_code(source, run.task_file)
+    begun = checkpoints.steps() or (read_metrics(run) and not edited)
+    has_work = run.meta_file.exists() and bool(begun)
     if has_work and run.config().data.train:
         lineage.refuse_changes(run, config)
     else:
@@ -157,6 +186,10 @@ def _establish(request: Request, run: Run, task: Task, command: str) -> Progress
                 f" and --config.init_from={run.path}."
             )
         run.claim(config=request.name, presets=request.presets, command=command, imported=imported)
+        if source is not None:
+            run.metrics_file.unlink(missing_ok=True)
+            with atomic(run.task_file) as partial:
+                partial.write_bytes(source)
         datasets.freeze(run, config, task, None if imported else lineage.parent_assets(config))
     checkpoints.recover()
     saved = checkpoints.steps()

@@ -1,0 +1,1 @@
+"""Hyperparameter search on Optuna. Only the processes of trials import JAX."""

@@ -1,0 +1,1 @@
+"""The files that `bestrq new-task` copies."""
