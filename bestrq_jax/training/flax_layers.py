@@ -4,11 +4,12 @@ Random streams are no part of the weights: each call keys them anew from where t
 resumed run draws what an unbroken one would.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
@@ -18,6 +19,7 @@ from bestrq_jax.console import warn
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.hashing import Seed
 from bestrq_jax.models.primitives import AXIS
+from bestrq_jax.models.weights import weights_of
 from bestrq_jax.tasks.protocol import Task
 
 
@@ -52,13 +54,19 @@ def in_mode(model: Any, seed: Seed | None = None) -> Any:
 
 def _refuse_unnamed(model: nnx.Module) -> None:
     """Weights are saved by name, so each array needs to be a variable with exactly one."""
-    for path, value in nnx.to_flat_state(nnx.state(model)):
-        if not isinstance(value, nnx.Variable):
-            name = ".".join(map(str, path))
-            raise UserError(f"the model's {name} is a bare array. Wrap it in nnx.Variable.")
-    for paths in nnx.find_duplicates(model, only=nnx.Variable):
-        names = " and ".join(".".join(map(str, path)) for path in paths)
-        raise UserError(f"the model's {names} are one array. Keep it in one place, and reuse it.")
+    for path, node in nnx.iter_modules(model):
+        for key, value in vars(node).items():
+            if isinstance(value, jax.Array | np.ndarray):
+                name = _dotted((*path, key))
+                raise UserError(f"the model's {name} is a bare array. Wrap it in nnx.Variable.")
+    names = weights_of(model)
+    for first, second, *_ in (map(_dotted, paths) for paths in nnx.find_duplicates(model)):
+        if any(f"{name}.".startswith((f"{first}.", f"{second}.")) for name in names):
+            raise UserError(f"the model's {first} and {second} are one. Keep it in one place.")
+
+
+def _dotted(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))
 
 
 class _BatchNorm(nnx.BatchNorm):
