@@ -79,8 +79,8 @@ def write_arpa(texts: Iterable[str], path: Path, order: int = 3) -> Path:
 
 
 def ours(tokenizer: Tokenizer, ngram: Path | None) -> Decoder:
-    searcher = BeamSearch(tokenizer, ngram=ngram, n_best=1)
-    return lambda log_probs: tokenizer.decode(searcher.search(log_probs)[0].tokens)
+    searcher = BeamSearch(tokenizer, ngram=ngram)
+    return lambda log_probs: tokenizer.decode(searcher.search(log_probs, 1)[0].tokens)
 
 
 def speechbrains(tokenizer: Tokenizer, ngram: Path | None) -> Decoder:

@@ -27,18 +27,19 @@ TINY = {
 }
 
 
-def tiny_request(overrides=(), presets="", base=TINY):
+def tiny_request(overrides=(), presets="", base=TINY, config="bestrq"):
     from bestrq_jax.training.config import read_config
 
     values = base | dict(overrides)
-    return read_config(f"bestrq:{presets}", {key: str(value) for key, value in values.items()})
+    return read_config(f"{config}:{presets}", {key: str(value) for key, value in values.items()})
 
 
-def train_tiny(workdir, data, overrides=(), presets="", base=TINY):
+def train_tiny(workdir, data, overrides=(), presets="", base=TINY, config="bestrq"):
     """Trains in this process, and returns `workdir`."""
     from bestrq_jax.training.trainer import train
 
-    assert train(tiny_request({"data.train": data, **dict(overrides)}, presets, base), workdir)
+    request = tiny_request({"data.train": data, **dict(overrides)}, presets, base, config)
+    assert train(request, workdir)
     return workdir
 
 

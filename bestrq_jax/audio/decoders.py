@@ -240,11 +240,16 @@ class _FFmpeg:
     def _samples(self, frame: Any) -> np.ndarray:
         if frame.sample_rate != self.rate:
             raise BadAudio(self._path, "changes its sample rate part-way; convert it to FLAC")
-        array = frame.to_ndarray()
-        array = array.T if frame.format.is_planar else array.reshape(frame.samples, -1)
+        array = frame_samples(frame)
         if array.shape[1] != self.channels:
-            array = pcm_to_float(array).mean(axis=1, keepdims=True).repeat(self.channels, axis=1)
-        return pcm_to_float(array)
+            return array.mean(axis=1, keepdims=True).repeat(self.channels, axis=1)
+        return array
+
+
+def frame_samples(frame: Any) -> np.ndarray:
+    """One of FFmpeg's frames, as floats of (samples, channels)."""
+    array = frame.to_ndarray()
+    return pcm_to_float(array.T if frame.format.is_planar else array.reshape(frame.samples, -1))
 
 
 @contextmanager

@@ -137,6 +137,13 @@ def to_model_audio(array: ArrayLike, sample_rate: int, *, channel: int | None = 
     return np.concatenate(list(_resample([_mono(audio, channel)], int(sample_rate))))
 
 
+def to_mono(block: np.ndarray, channel: int | None, source: str) -> np.ndarray:
+    """`block` is (samples, channels). An error speaks of `source`."""
+    if problem := _channel_problem(block.shape[1], channel):
+        raise UserError(f"{source} {problem}.")
+    return _mono(block, channel)
+
+
 def _channels_last(audio: np.ndarray) -> np.ndarray:
     if audio.size == 0:
         raise UserError("The audio holds no samples.")

@@ -25,9 +25,10 @@ class Greedy:
         self._frames = 0
         self._previous = 0
 
-    def push(self, best: Int[np.ndarray, " frames"]) -> None:
-        """Takes the likeliest token of each further frame."""
+    def push(self, best: Int[np.ndarray, " frames"]) -> list[int]:
+        """Takes the likeliest token of each further frame, and gives the tokens that are new."""
         tokens, first_frames, last_frames, _ = self._so_far
+        known = len(tokens)
         for frame, token in enumerate(np.asarray(best).tolist(), self._frames):
             if token and token == self._previous:
                 last_frames[-1] = frame
@@ -37,6 +38,7 @@ class Greedy:
                 last_frames.append(frame)
             self._previous = token
         self._frames += len(best)
+        return tokens[known:]
 
     def hypothesis(self) -> Hypothesis:
         """Gives what has been decoded so far, which later blocks leave as it is."""

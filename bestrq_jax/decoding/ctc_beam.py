@@ -73,16 +73,15 @@ class BeamSearch:
         ngram: str | os.PathLike[str] | None = None,
         alpha: float = 0.8,
         beta: float = 1.2,
-        n_best: int = 10,
     ) -> None:
-        if min(beam, n_best) < 1:
-            raise UserError("The beam and the number of hypotheses must each be 1 or more.")
+        if beam < 1:
+            raise UserError("The beam must be 1 or more.")
         if not (beam_prune <= 0 and token_prune <= 0):
             raise UserError("Pruning thresholds are log-probabilities. Make them 0 or less.")
         if not (0 <= alpha < math.inf and math.isfinite(beta)):
             raise UserError("alpha must be 0 or more, and both it and beta finite.")
         self.beam, self.beam_prune, self.token_prune = beam, beam_prune, token_prune
-        self.prune_history, self.n_best = prune_history, n_best
+        self.prune_history = prune_history
         self.ngram = None if ngram is None else NGram(ngram, tokenizer, alpha, beta)
         # What each token adds to the unfinished word, then the words that it starts.
         self.parts = [re.split(r"\s", spelling) for spelling in tokenizer.spellings]
@@ -90,10 +89,12 @@ class BeamSearch:
     def start(self) -> "Search":
         return Search(self)
 
-    def search(self, log_probs: Float[np.ndarray, "frames tokens"]) -> list[Hypothesis]:
+    def search(
+        self, log_probs: Float[np.ndarray, "frames tokens"], n_best: int = 10
+    ) -> list[Hypothesis]:
         search = self.start()
         search.push(log_probs)
-        return search.finish()
+        return search.finish(n_best)
 
 
 class Search:
@@ -114,7 +115,7 @@ class Search:
             self._advance(self._ranked(choices))
             self._frame += 1
 
-    def finish(self) -> list[Hypothesis]:
+    def finish(self, n_best: int = 10) -> list[Hypothesis]:
         """Gives the best texts, each once, best first. Scores include the n-gram model's."""
         texts: dict[_History, list[_Beam]] = {}
         for beam in sorted(self._beams, key=itemgetter(0), reverse=True):
@@ -125,7 +126,7 @@ class Search:
             for history, beams in texts.items()
         ]
         ranked.sort(key=itemgetter(0), reverse=True)
-        return [_unwind(trail, score) for score, trail in ranked[: self._settings.n_best]]
+        return [_unwind(trail, score) for score, trail in ranked[:n_best]]
 
     def _ranked(self, choices: list[tuple[float, int]]) -> list[tuple]:
         """Extends every beam by every choice, and gives those that stay, best first."""

@@ -98,7 +98,9 @@ def gather(audio: Audio, *, sample_rate: int, channel: int | None, root: str | N
     return Inputs(clips, single=single)
 
 
-def gather_named(sources: Audio, *, channel: int | None, root: str | None) -> Inputs:
+def gather_named(
+    sources: Audio, *, channel: int | None, root: str | None, warn_renamed: bool = True
+) -> Inputs:
     """The clips of files, folders and manifests. What is unusable is named and counted."""
     listed: list[Any] = [sources] if _is_path(sources) else list(sources)  # type: ignore[arg-type]
     paths = list(dict.fromkeys(map(_path, listed)))
@@ -119,7 +121,7 @@ def gather_named(sources: Audio, *, channel: int | None, root: str | None) -> In
             named.append(Named(corpus.origins[0], utterance))
     if not clips:
         raise UserError("there is no usable audio. Give audio files, folders or manifests.")
-    return Inputs(clips, output_names(named), left_out)
+    return Inputs(clips, output_names(named, warn_renamed), left_out)
 
 
 def _is_path(item: object) -> bool:

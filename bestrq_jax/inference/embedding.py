@@ -11,7 +11,7 @@ from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.console import progress
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.batching import run_batches
-from bestrq_jax.inference.clips import Clip
+from bestrq_jax.inference.clips import Clip, Inputs
 from bestrq_jax.inference.encoder import CompiledEncoder
 from bestrq_jax.inference.streaming import Stream, fits_a_stream
 from bestrq_jax.inference.view import Chunking, Layers
@@ -55,6 +55,16 @@ class Embedder:
 
             for index, blocks in self._each(clips):
                 yield index, counted(blocks)
+
+    def collect(self, inputs: Inputs) -> Any:
+        """Each clip's frames as one array, in the form of the input."""
+        results = {}
+        for index, blocks in self(inputs.clips):
+            try:
+                results[index] = np.concatenate(list(blocks), axis=-2)
+            except BadAudio as error:
+                inputs.leave_out(error)
+        return inputs.arrange(results)
 
     @property
     def _window_frames(self) -> int:

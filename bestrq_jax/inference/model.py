@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-import numpy as np
-
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.console import warn
 from bestrq_jax.errors import UserError
@@ -49,14 +47,7 @@ class Embedding(Loaded):
         a dict by name, without the files that are bad. `sample_rate` is that of the arrays.
         """
         embedder = self._embedder(layer, chunk_size, left_chunks, window_seconds, batch_seconds)
-        inputs = gather(audio, sample_rate=sample_rate, channel=channel, root=root)
-        results = {}
-        for index, blocks in embedder(inputs.clips):
-            try:
-                results[index] = np.concatenate(list(blocks), axis=-2)
-            except BadAudio as error:
-                inputs.leave_out(error)
-        return inputs.arrange(results)
+        return embedder.collect(gather(audio, sample_rate=sample_rate, channel=channel, root=root))
 
     def embed_to_folder(
         self,

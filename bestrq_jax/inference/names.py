@@ -14,6 +14,7 @@ from bestrq_jax.data.origin import Origin
 
 # File systems allow 255, and a number and a suffix may follow.
 _LONGEST_BYTES = 240
+_OUTPUT_SUFFIXES = (".npy", ".txt", ".json", ".srt", ".wav")
 
 
 class Named(NamedTuple):
@@ -21,7 +22,7 @@ class Named(NamedTuple):
     utterance: Utterance
 
 
-def output_names(clips: Sequence[Named]) -> list[str]:
+def output_names(clips: Sequence[Named], warn_renamed: bool = True) -> list[str]:
     """A file's stem, its path below a folder, or its ID in a manifest; longer where these clash."""
     plain = names = [_safe(_below_source(clip)) for clip in clips]
     sources = {(_key(name), clip.origin.location) for name, clip in zip(names, clips, strict=True)}
@@ -34,7 +35,8 @@ def output_names(clips: Sequence[Named]) -> list[str]:
             for name, clip in zip(names, clips, strict=True)
         ]
     )
-    if changed := [row for row, name in enumerate(names) if name != plain[row]]:
+    changed = [row for row, name in enumerate(names) if name != plain[row]]
+    if changed and warn_renamed:
         example = f"{clips[changed[-1]].utterance.path} is {names[changed[-1]]}"
         warn(f"inputs share a name, so {len(changed):,} outputs have longer ones: {example}")
     return names
@@ -83,7 +85,7 @@ def _safe(name: str) -> str:
     parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
     parts = [re.sub(r"[\x00-\x1f]|^\.\.$", "_", _shortened(part)) for part in parts] or ["_"]
     # A folder must not take the place of another clip's file.
-    folders = [part + "_" * part.lower().endswith(".npy") for part in parts[:-1]]
+    folders = [part + "_" * part.lower().endswith(_OUTPUT_SUFFIXES) for part in parts[:-1]]
     return "/".join([*folders, parts[-1]])
 
 

@@ -55,6 +55,11 @@ class Stream:
         """The seconds of 16 kHz audio, from a chunk's start, that it takes to complete it."""
         return (self._span - self._filterbank.window // 2) / SAMPLE_RATE
 
+    @property
+    def seconds(self) -> float:
+        """The audio that has been pushed."""
+        return self._heard / SAMPLE_RATE
+
     def push(self, piece: ArrayLike) -> np.ndarray:
         """Takes any number of mono samples, and returns the frames of the chunks they complete."""
         self._append(_samples(piece), last=False)

@@ -25,7 +25,6 @@ TINY = {
 }
 UNPRUNED = {
     "beam": 10**6,
-    "n_best": 10**6,
     "beam_prune": -math.inf,
     "token_prune": -math.inf,
     "prune_history": False,
@@ -72,7 +71,7 @@ def test_without_pruning_every_text_has_its_exhaustive_score(kind, arpa, tmp_pat
         for path in itertools.product(range(tokenizer.size), repeat=frames):
             text = tokenizer.decode(token for token, _ in itertools.groupby(path))
             totals[text] += math.prod(row[token] for row, token in zip(rows, path, strict=True))
-        found = searcher.search(np.log(probs))
+        found = searcher.search(np.log(probs), 10**6)
         scores = [hypothesis.score for hypothesis in found]
         assert scores == sorted(scores, reverse=True) and len(found) == len(totals)
         assert {tokenizer.decode(each.tokens): each.score for each in found} == pytest.approx(
@@ -163,7 +162,7 @@ def test_transcripts_equal_speechbrains(tokenizer, arpa):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"beam": 0}, {"beam_prune": 10}, {"token_prune": 5}, {"alpha": -1}, {"n_best": 0}]
+    "wrong", [{"beam": 0}, {"beam_prune": 10}, {"token_prune": 5}, {"alpha": -1}]
 )
 def test_a_wrong_setting_is_refused(wrong):
     with pytest.raises(UserError):
