@@ -16,7 +16,7 @@ from bestrq_jax.console import warn
 from bestrq_jax.data.files import atomic
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.batching import ACCELERATOR_BATCH_SECONDS
-from bestrq_jax.inference.clips import Audio, FileClip, Inputs, gather, gather_named
+from bestrq_jax.inference.clips import ArrayClip, Audio, FileClip, Inputs, gather, gather_named
 from bestrq_jax.inference.enhancing import Blocks, Enhancing
 from bestrq_jax.inference.loading import Loaded, Written, output_folder
 from bestrq_jax.inference.recordings import Recording, has_channels_first, of_array, of_file
@@ -55,10 +55,8 @@ class SpeechEnhancer(Loaded):
         enhancing = self._enhancing(batch_seconds)
         given: Any = list(audio) if isinstance(audio, Iterator) else audio
         inputs = gather(given, sample_rate=sample_rate, channel=channel, root=root)
-        items = [given] if inputs.single else list(given)
-        arrays = {
-            i: items[i] for i, clip in enumerate(inputs.clips) if not isinstance(clip, FileClip)
-        }
+        items = [] if inputs.names else [given] if inputs.single else list(given)
+        arrays = {i: item for i, item in enumerate(items) if isinstance(inputs.clips[i], ArrayClip)}
         recordings = {i: of_array(array, sample_rate).only(channel) for i, array in arrays.items()}
         results = {}
         for index, blocks in enhancing(recordings | _files(inputs, channel)):

@@ -1,6 +1,7 @@
 """The enhancer against SpeechBrain's enhancement template and its `SpectralMaskEnhancement`."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +45,22 @@ resynth: !name:speechbrain.processing.signal_processing.resynthesize
 layers: !new:speechbrain.nnet.containers.LengthsCapableSequential
 """
 _LAYER = """\
-  - !new:torch.nn.LSTM
+  "{lstm:d}": !new:torch.nn.LSTM
     input_size: {inputs:d}
     hidden_size: {width:d}
     bidirectional: true
     batch_first: true
-  - !new:torch.nn.Linear [{both_ways:d}, {outputs:d}]
+  "{linear:d}": !new:torch.nn.Linear
+    in_features: {both_ways:d}
+    out_features: {outputs:d}
 """
 _MODULES = """\
-  - !new:torch.nn.ReLU
+  relu: !new:torch.nn.ReLU
 
 # Gives the weights the names that they have in the template.
 model: !new:torch.nn.ModuleDict
-  - layers: !ref <layers>
+  modules:
+    layers: !ref <layers>
 
 modules:
   enhance_model: !ref <layers>
@@ -84,9 +88,16 @@ class EnhancerConverter(Converter):
         options = config.model
         stft = STFT.of(options.window_ms, options.hop_ms)
         text = _SPECTRUM.format(sample_rate=SAMPLE_RATE, window=stft.window, **options)
-        between, width = [options.projection] * (options.layers - 1), options.width
-        for inputs, outputs in zip([stft.bins, *between], [*between, stft.bins], strict=True):
-            text += _LAYER.format(inputs=inputs, width=width, both_ways=2 * width, outputs=outputs)
+        sizes = [stft.bins, *[options.projection] * (options.layers - 1), stft.bins]
+        for index, (inputs, outputs) in enumerate(pairwise(sizes)):
+            text += _LAYER.format(
+                lstm=2 * index,
+                linear=2 * index + 1,
+                inputs=inputs,
+                width=options.width,
+                both_ways=2 * options.width,
+                outputs=outputs,
+            )
         states = by_file(self.table(config).to_torch(weights))
         note = "speechbrain.inference.SpectralMaskEnhancement.from_hparams loads the folder."
         return Export(states, text + _MODULES, {"model": "model"}, notes=[note])
