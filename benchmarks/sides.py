@@ -144,7 +144,8 @@ def our_update(
 
     steps = Steps(task, task.config, devices := Devices())
     plan = EvaluationPlan(np.full(len(rows), samples), 1)
-    each = layout_of(plan, first_try_seconds(), devices).rows[0] * devices.count
+    seconds = task.config.train.seconds_per_device or first_try_seconds()
+    each = layout_of(plan, seconds, devices).rows[0] * devices.count
     batch = blank_batch(task, samples, len(rows) + -len(rows) % each)
     for index, row in enumerate(rows):
         for key, value in row.items():
