@@ -2,33 +2,56 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import REPOSITORY, TINY, logged
+from tests.support import REPOSITORY, TINY, bestrq, logged
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_the_bare_job(source, tmp_path):
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def site(request, tmp_path_factory):
     def pip(*words):
         subprocess.run([sys.executable, "-m", "pip", *words, "-q", "--no-deps"], check=True)
 
-    package = f"git+{REPOSITORY.as_uri()}"
-    if source == "wheel":
-        pip("wheel", package, "--wheel-dir", tmp_path)
-        [package] = tmp_path.glob("*.whl")
-    pip("install", package, "--target", tmp_path / "site")
+    folder, package = tmp_path_factory.mktemp(request.param), f"git+{REPOSITORY.as_uri()}"
+    if request.param == "wheel":
+        pip("wheel", package, "--wheel-dir", folder)
+        [package] = folder.glob("*.whl")
+    pip("install", package, "--target", folder / "site")
+    return folder / "site"
+
+
+def test_an_installed_package_runs_the_bare_job(site, tmp_path):
     flags = [f"--config.{key}={value}" for key, value in TINY.items()]
     subprocess.run(
         [sys.executable, "-m", "bestrq_jax.main", "--config", "configs/bestrq.py", *flags],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        env=os.environ | {"PYTHONPATH": str(site)},
         check=True,
     )
     run = tmp_path / "runs" / "bestrq-demo"
     assert logged(run, "valid")
     sample = json.loads((run / "config.json").read_text())["data"]["train"]
-    assert sample.startswith(str(tmp_path / "site"))
+    assert sample.startswith(str(site))
+
+
+@pytest.mark.parametrize("site", ["wheel"], indirect=True)
+def test_a_new_task_trains_resumes_and_evaluates_in_an_empty_folder(site, tmp_path):
+    def installed(*words):
+        return bestrq(*words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+
+    installed("new-task", "mine")
+    installed("train", "--config=mine/config.py", "--config.train.steps=2")
+    resumed = installed("train", "--config=mine/config.py", "--config.train.steps=12")
+    assert "resuming after step 2" in resumed.stderr
+    shutil.rmtree(tmp_path / "mine")
+    run = (tmp_path / "runs" / "mine-demo").rename(tmp_path / "moved")
+    sample = json.loads((run / "config.json").read_text())["data"]["train"]
+    assert sample.startswith(str(site))
+    scores = json.loads(installed("evaluate", run, sample, "--trust-code").stdout)
+    assert scores["utterances"] == 78 and scores["error"] < 0.3

@@ -207,7 +207,7 @@ def test_regression_learns_a_column_over_a_pretrained_encoder(people, tiny_run, 
 
 
 @pytest.mark.slow
-def test_the_sequence_template_learns_its_symbols(people, tmp_path):
+def test_the_sequence_template_learns_its_symbols(beeps, tmp_path):
     main(["new-task", str(tmp_path), "--kind", "sequence"])
-    run = fit(tmp_path, tmp_path / "run", people, {"train.steps": 60})
+    run = fit(tmp_path, tmp_path / "run", beeps, {"train.steps": 60})
     assert logged(run, "valid", "cer")[-1] == 0
