@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bestrq_jax.audio.reading import AUDIO_SUFFIXES
-from bestrq_jax.data.sheets import not_utf8
+from bestrq_jax.data.sheets import column_names, not_utf8
 from bestrq_jax.errors import UserError
 
 _WORDS = {"target": True, "nontarget": False, "tgt": True, "imp": False}
@@ -26,14 +26,14 @@ class Trial(NamedTuple):
 
 
 def holds_trials(path: Path) -> bool:
-    """Tells a list of trials from a manifest, which starts with a header, and from audio."""
+    """Tells a list of trials from audio, and from a manifest, whose header names the audio."""
     # Unlike Path's, this function accepts an overlong name, as a list of sources may be.
     if not os.path.isfile(path) or path.suffix.lower() in AUDIO_SUFFIXES:  # noqa: PTH113
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         lines = filter(str.strip, file.read(_LONGEST_LINE).splitlines())
     cells = _cells(next(lines, ""))
-    return _is_trial(cells) and not _is_header(cells)
+    return (_is_trial(cells) or _is_header(cells)) and "wav" not in column_names(cells)
 
 
 def read_trials(path: Path) -> list[Trial]:

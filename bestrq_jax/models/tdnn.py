@@ -1,62 +1,91 @@
-"""Convolutions over time as products, with each row reflected at its own ends."""
+"""Convolutions over time as products, with each row reflected at its own ends.
 
+On a CPU, wide ones of three taps use Winograd's F(4, 3), which takes half the multiplications.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from bestrq_jax.audio.features import length_mask
+from bestrq_jax.models.convolution import _evaluation
 from bestrq_jax.models.primitives import project
 
-
-def convolve(
-    x: Float[Array, "batch time inputs"],
-    frames: Int[Array, " batch"],
-    kernel: Float[Array, "taps inputs outputs"],
-    dilation: int,
-    dtype: DTypeLike,
-) -> Float[Array, "batch time outputs"]:
-    """Past a row's `frames` the result is finite but meaningless, and must get no gradient."""
-    taps, _, outputs = kernel.shape
-    if taps > 1:
-        x = _patches(x, frames, tuple(dilation * (tap - taps // 2) for tap in range(taps)))
-    return project(x, kernel.reshape(-1, outputs), dtype)
+_TILE, _TAPS = 4, 3
+_PATCH = _TILE + _TAPS - 1
+_WIDE = 128
+"""With fewer channels, the transforms cost what they save."""
+_OF_PATCH, _OF_KERNEL = np.linalg.inv(_evaluation(_PATCH)).T, _evaluation(_TAPS)
+_TO_TILE = _evaluation(_TILE).T
 
 
-def _reflected(index: Int[Array, "..."], frames: Int[Array, "..."]) -> Int[Array, "..."]:
-    """A row too short to reflect repeats its first frame."""
-    index = jnp.abs(index)
-    return jnp.maximum(jnp.minimum(index, 2 * frames - 2 - index), 0)
+Convolve = Callable[
+    [Float[Array, "batch time inputs"], Int[Array, " batch"]], Float[Array, "batch time outputs"]
+]
+"""Takes each row's count of frames. Past it, the result is finite but meaningless."""
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _patches(
-    x: Float[Array, "batch time inputs"], frames: Int[Array, " batch"], offsets: tuple[int, ...]
-) -> Float[Array, "batch time taps*inputs"]:
-    batch, time, inputs = x.shape
-    read = _reflected(jnp.arange(time)[:, None] + np.array(offsets), frames[:, None, None])
-    read += time * jnp.arange(batch)[:, None, None]
-    rows = x.reshape(-1, inputs).at[read.ravel()].get(mode="promise_in_bounds")
-    return rows.reshape(batch, time, -1)
+def convolution(
+    kernel: Float[Array, "taps inputs outputs"], dilation: int, dtype: DTypeLike, *, on_cpu: bool
+) -> Convolve:
+    # The transforms would magnify the rounding of 16 bits.
+    if on_cpu and len(kernel) == _TAPS and min(kernel.shape[1:]) >= _WIDE and dtype == jnp.float32:
+        return partial(_winograd, kernels=_mix(_OF_KERNEL, jnp.unstack(kernel)), dilation=dilation)
+    return partial(_direct, kernel=kernel, dilation=dilation, dtype=dtype)
 
 
-def _patches_forward(x: Array, frames: Array, offsets: tuple[int, ...]) -> tuple[Array, Array]:
-    return _patches(x, frames, offsets), frames
+def _framed(
+    x: Array, frames: Array, reach: int, length: int
+) -> Float[Array, "batch length inputs"]:
+    """`reach` reflected frames on either side of each row. A row too short repeats its first."""
+    rows, margin, ends = jnp.arange(len(x))[:, None], jnp.arange(reach), frames[:, None]
+    outside = jnp.concatenate([jnp.tile(margin - reach, (len(x), 1)), ends + margin], axis=1)
+    inside = jnp.maximum(jnp.minimum(abs(outside), 2 * ends - 2 - abs(outside)), 0)
+    wide = jnp.pad(x, ((0, 0), (reach, length - reach - x.shape[1]), (0, 0)))
+    # Only the margins are gathered, as a CPU does that slowly.
+    return wide.at[rows, outside + reach].set(wide[rows, inside + reach], unique_indices=True)
 
 
-def _patches_backward(offsets: tuple[int, ...], frames: Array, g: Array) -> tuple[Array, None]:
-    """Shifted sums, where the gather's own gradient would scatter every frame."""
-    batch, time, _ = g.shape
-    reach, rows = offsets[-1], jnp.arange(batch)[:, None]
-    taps = zip(jnp.split(g, len(offsets), axis=-1), offsets, strict=True)
-    wide = sum(jnp.pad(tap, ((0, 0), (reach + by, reach - by), (0, 0))) for tap, by in taps)
-    margin, ends = jnp.arange(reach), frames[:, None]
-    outside = jnp.concatenate([jnp.tile(margin - reach, (batch, 1)), ends + margin], axis=1)
-    inside = jnp.where(length_mask(frames, time)[..., None], wide[:, reach:-reach], 0)
-    return inside.at[rows, _reflected(outside, ends)].add(wide[rows, outside + reach]), None
+def _direct(x: Array, frames: Array, kernel: Array, dilation: int, dtype: DTypeLike) -> Array:
+    time, (taps, _, outputs) = x.shape[1], kernel.shape
+    if taps == 1:
+        return _project(x, kernel[0], dtype)
+    reach = dilation * (taps // 2)
+    x = _framed(x, frames, reach, time + 2 * reach)
+    patches = [x[:, dilation * tap :][:, :time] for tap in range(taps)]
+    return _project(jnp.concatenate(patches, axis=-1), kernel.reshape(-1, outputs), dtype)
 
 
-_patches.defvjp(_patches_forward, _patches_backward)
+def _winograd(x: Array, frames: Array, kernels: list[Array], dilation: int) -> Array:
+    """A tile's frames lie `dilation` apart, so that many tiles are interleaved."""
+    (batch, time, inputs), span = x.shape, _TILE * dilation
+    spans = -(-time // span)
+    x = _framed(x, frames, dilation, (spans + 1) * span).reshape(batch, spans + 1, -1)
+    phases = jnp.split(x, _TILE, axis=-1)
+    patch = [phases[at % _TILE][:, at // _TILE :][:, :spans] for at in range(_PATCH)]
+    products = [
+        _project(values.reshape(-1, inputs), weights, jnp.float32).reshape(batch, spans, -1)
+        for values, weights in zip(_mix(_OF_PATCH, patch), kernels, strict=True)
+    ]
+    tiles = jnp.concatenate(_mix(_TO_TILE, products), axis=-1)
+    return tiles.reshape(batch, spans * span, -1)[:, :time]
+
+
+def _mix(matrix: np.ndarray, parts: Sequence[Array]) -> list[Array]:
+    """`matrix @ parts`, written out so that it fuses and skips the zeros."""
+    terms = (
+        [float(weight) * parts[at] for at, weight in enumerate(row) if abs(weight) > 1e-9]
+        for row in matrix
+    )
+    return [sum(rest, first) for first, *rest in terms]
+
+
+def _project(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
+    if dtype != jnp.float32:
+        return project(x, kernel, dtype)
+    # In fp32, the copy that `project` makes for the kernel's gradient costs more than it saves.
+    flat = jnp.matmul(x.reshape(-1, x.shape[-1]), kernel, precision="highest")
+    return flat.reshape(*x.shape[:-1], -1)

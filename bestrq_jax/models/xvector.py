@@ -1,73 +1,23 @@
 """The x-vector: frame layers, statistics pooling, one vector an utterance, and its classifier."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from bestrq_jax.audio.features import Filterbank, length_mask
+from bestrq_jax.audio.features import Filterbank
 from bestrq_jax.audio.normalisation import subtract_mean
 from bestrq_jax.models.encoder import SpeechEncoder, encoder_frames
+from bestrq_jax.models.frame_layer import FrameLayer
 from bestrq_jax.models.hashing import Seed
 from bestrq_jax.models.layers import BatchNorm, Initialiser, Linear
-from bestrq_jax.models.primitives import AXIS
-from bestrq_jax.models.tdnn import convolve
 
 # SpeechBrain adds noise of this mean to the pooled mean, and the second to the deviation.
 _MEAN_OFFSET, _DEVIATION_OFFSET = 5e-5, 1e-5
-
-Channels = Float[Array, " channels"]
-
-
-class Moments(NamedTuple):
-    """Of each row's real frames."""
-
-    count: Float[Array, "batch 1"]
-    mean: Float[Array, "batch channels"]
-    squares: Float[Array, "batch channels"]
-    """The summed squares of the distances from the mean."""
-
-    @classmethod
-    def of(cls, x: Float[Array, "batch time channels"], frames: Int[Array, " batch"]) -> "Moments":
-        real, count = length_mask(frames, x.shape[1])[..., None], frames[:, None].astype(x.dtype)
-        mean = jnp.where(real, x, 0).sum(1) / jnp.maximum(count, 1)
-        # The gradient through this mean is zero, and would cost a pass over the frames.
-        centred = jnp.where(real, x - lax.stop_gradient(mean)[:, None], 0)
-        return cls(count, mean, jnp.square(centred).sum(1))
-
-
-class FoldedNorm(BatchNorm):
-    """A batch norm that gives its scale and shift, for the next layer to take into its weights."""
-
-    def affine(self, batch: Moments | None) -> tuple[Channels, Channels]:
-        """In training, `batch` is this device's part of the call."""
-        mean, variance = self.mean[...], self.variance[...]
-        if batch is not None:
-            count, total = lax.psum((batch.count.sum(), (batch.count * batch.mean).sum(0)), AXIS)
-            mean = total / jnp.maximum(count, 1)
-            squares = batch.squares + batch.count * jnp.square(batch.mean - mean)
-            variance = lax.psum(squares.sum(0), AXIS) / jnp.maximum(count, 1)
-            share = jnp.where(count > 1, self.momentum, 0)
-            unbiased = variance * count / jnp.maximum(count - 1, 1)
-            self.mean[...] += share * (mean - self.mean[...])
-            self.variance[...] += share * (unbiased - self.variance[...])
-        scale = lax.rsqrt(variance + self.epsilon) * self.scale[...]
-        return scale, self.bias[...] - mean * scale
-
-
-class FrameLayer(nnx.Module):
-    def __init__(
-        self, taps: int, inputs: int, outputs: int, dilation: int, init: Initialiser
-    ) -> None:
-        self.dilation = dilation
-        self.kernel = init.torch_uniform((taps, inputs, outputs), taps * inputs)
-        self.bias = init.torch_uniform((outputs,), taps * inputs)
-        self.norm = FoldedNorm(outputs)
 
 
 class XVector(nnx.Module):
@@ -90,15 +40,10 @@ class XVector(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch time inputs"], frames: Int[Array, " batch"], *, training: bool
     ) -> Float[Array, "batch size"]:
-        """Normalised frames are never written out: reflection and pooling commute with a norm."""
-        scale, shift = jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1])
+        norm = None
         for layer in self.layers:
-            kernel = layer.kernel[...]
-            bias = layer.bias[...] + (shift[:, None] * kernel).sum((0, 1))
-            x = convolve(x, frames, scale[:, None] * kernel, layer.dilation, self.dtype)
-            x = jax.nn.leaky_relu(x + bias)
-            moments = Moments.of(x, frames)
-            scale, shift = layer.norm.affine(moments if training else None)
+            x, moments = layer(x, frames, norm, self.dtype)
+            norm = scale, shift = layer.norm.affine(moments if training else None)
         variance = jnp.square(scale) * moments.squares / jnp.maximum(moments.count - 1, 1)
         # The root has no gradient at zero, where a silent or a filler row is.
         deviation = jnp.sqrt(jnp.maximum(variance, 1e-20)) + _DEVIATION_OFFSET

@@ -30,7 +30,7 @@ mean_var_norm: !new:speechbrain.processing.features.InputNormalization
 
 embedding_model: !new:speechbrain.lobes.models.Xvector.Xvector
   in_channels: {mels:d}
-  tdnn_blocks: {layers:d}
+  tdnn_blocks: {blocks:d}
   tdnn_channels: {channels}
   tdnn_kernel_sizes: {kernels}
   tdnn_dilations: {dilations}
@@ -89,7 +89,7 @@ class SpeakerConverter(Converter):
         text = _HYPERPARAMS.format(
             sample_rate=SAMPLE_RATE,
             window=round(options.window_ms * SAMPLE_RATE / 1000),
-            layers=layers,
+            blocks=layers,
             channels=[int(options.tdnn_channels)] * (layers - 1) + [int(options.tdnn_channels_out)],
             kernels=list(map(int, options.tdnn_kernels)),
             dilations=list(map(int, options.tdnn_dilations)),
