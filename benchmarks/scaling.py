@@ -14,8 +14,8 @@ from bestrq_jax.data.loader import blank_batch, rows_per_device
 from bestrq_jax.data.plan import Bucket
 from bestrq_jax.training.config import read_config
 from bestrq_jax.training.devices import Devices
-from bestrq_jax.training.run import task_class
 from bestrq_jax.training.steps import Steps
+from bestrq_jax.training.task_code import task_class
 
 GPUS_A_NODE = 8
 # An update reads and writes the parameters, both moments and the gradients.

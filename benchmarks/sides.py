@@ -112,8 +112,9 @@ def untrained_run(
     from bestrq_jax.training.checkpoints import Checkpoints, Progress
     from bestrq_jax.training.config import read_config
     from bestrq_jax.training.devices import Devices
-    from bestrq_jax.training.run import Run, task_class
+    from bestrq_jax.training.run import Run
     from bestrq_jax.training.steps import Steps
+    from bestrq_jax.training.task_code import task_class
 
     request, run = read_config(spec, overrides), Run(path)
     run.claim(config=request.name, presets=request.presets, command="")

@@ -14,10 +14,11 @@ def get_config() -> ConfigDict:
     model = config.model
     defaults.add_conformer(model)
     defaults.add_chunks(model, probability=None)  # 0.6 if the features are causal, else 0.
-    model.freeze = "nothing"  # Or "front_end", or the whole "encoder".
+    model.freeze = "nothing"  # Or "front_end", "encoder", or "auto": a pretrained front end.
     model.head_layers = 3
     model.head_width = 1280
     model.head_dropout = 0.15
+    model.blank_share = 0.0  # Above 0, the probability that the blank starts at.
     model.tokens = "characters"  # Or SentencePiece's "unigram" or "bpe", learned from data.train.
     model.vocabulary = 256  # The most pieces that SentencePiece may learn.
 

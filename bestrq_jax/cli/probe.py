@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--hours", type=float, help="the most audio of each side; default: 1 for wrd, else 10"
     )
-    parser.add_argument("--updates", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--updates", type=int, default=3000, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the probe and the random encoder")
 
 

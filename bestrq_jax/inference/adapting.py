@@ -6,8 +6,8 @@ from typing import Any
 
 from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.config import flatten
-from bestrq_jax.training.run import task_class
 from bestrq_jax.training.saved import Saved
+from bestrq_jax.training.task_code import task_class
 
 _SHARE = 0.1
 # A run stores what its own machine chose for these, which the next one should choose anew.

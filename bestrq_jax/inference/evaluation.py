@@ -12,8 +12,9 @@ from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.devices import Devices
 from bestrq_jax.training.evaluation import Evaluation
 from bestrq_jax.training.memory import fit_seconds
-from bestrq_jax.training.run import Run, task_class
+from bestrq_jax.training.run import Run
 from bestrq_jax.training.steps import Steps
+from bestrq_jax.training.task_code import task_class
 
 _LONGEST_SECONDS = 300.0
 

@@ -36,7 +36,8 @@ def standardise(train: Examples, test: Examples) -> None:
     """Scales each feature of each layer by the training frames' statistics, in place."""
     count = sum(x.shape[1] for x in train.features)
     mean = sum(x.sum(1, np.float64, keepdims=True) for x in train.features) / count
-    std = np.sqrt(sum(np.square(x - mean).sum(1, keepdims=True) for x in train.features) / count)
+    squares = sum(np.square(x - mean).sum(1, keepdims=True) for x in train.features)
+    std = np.sqrt(squares / count)
     for x in (*train.features, *test.features):
         x[...] = (x - mean) / np.maximum(std, 1e-3)
 
@@ -131,7 +132,7 @@ def _padded(features: Sequence[np.ndarray], plan: Plan) -> Iterator[tuple[np.nda
     for bucket, members, _ in (group for update in range(len(plan)) for group in plan[update]):
         time = plan.buckets[bucket].longest // _FRAME_SAMPLES + 1
         for rows in np.array_split(members, -(-len(members) // _FRAME_ROWS)):
-            x = np.zeros((_FRAME_ROWS, layers, time, width), np.float32)
+            x = np.zeros((_FRAME_ROWS, layers, time, width), features[0].dtype)
             frames = np.zeros(_FRAME_ROWS, np.int32)
             for slot, row in enumerate(rows):
                 frames[slot] = features[row].shape[1]

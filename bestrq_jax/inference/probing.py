@@ -41,7 +41,7 @@ def probe(
     *,
     root: str | None = None,
     hours: float | None = None,
-    steps: int = 1000,
+    steps: int = 3000,
     seed: int = 0,
     precision: str = "auto",
 ) -> dict[str, Any]:

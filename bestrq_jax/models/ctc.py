@@ -1,5 +1,6 @@
 """A recogniser that scores every token at each encoder frame, and its loss."""
 
+import math
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ class Head(nnx.Module):
         width: int,
         dropout: float,
         tokens: int,
+        blank_share: float,
         dtype: DTypeLike,
         init: Initialiser,
     ) -> None:
@@ -34,6 +36,11 @@ class Head(nnx.Module):
         )
         self.norms = nnx.List(LayerNorm(width) for _ in range(layers))
         self.output = Linear(width, tokens, xavier=False, dtype=dtype, init=init)
+        if blank_share and (bias := self.output.bias) is not None:
+            # Otherwise the first updates bend the whole encoder towards the blank.
+            bias[...] = (
+                bias[...].at[0].set(math.log((tokens - 1) * blank_share / (1 - blank_share)))
+            )
 
     def __call__(
         self, x: Float[Array, "*frames inputs"], seed: Seed | None = None

@@ -23,9 +23,7 @@ class LayerMix(nnx.Module):
         return jax.nn.softmax(5 * self.logits[...])
 
     def __call__(self, x: Float[Array, "batch layers ..."]) -> Float[Array, "batch ..."]:
-        return sum(
-            share * layer for share, layer in zip(self.shares, jnp.unstack(x, axis=1), strict=True)
-        )
+        return jnp.tensordot(self.shares, x.astype(jnp.float32), (0, 1), precision="highest")
 
 
 class LabelProbe(nnx.Module):

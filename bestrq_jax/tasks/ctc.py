@@ -48,6 +48,8 @@ class CTC(Recognition):
         if options.chunk_probability is None:
             causal = options.floor == options.normalisation == "fixed"
             options.chunk_probability = _CHUNKED_SHARE * causal
+        if options.freeze == "auto":
+            options.freeze = "front_end" if config.init_from else "nothing"
         _check(config)
         self.frozen = _FROZEN[options.freeze]
         self.filterbank = encoders.filterbank_of(config)
@@ -119,7 +121,7 @@ class CTC(Recognition):
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> CTCModel:
         head = {key: self.options[f"head_{key}"] for key in ("layers", "width", "dropout")}
-        head["tokens"] = self.tokenizer.size
+        head |= {"tokens": self.tokenizer.size, "blank_share": self.options.blank_share}
         return CTCModel(encoder=encoders.options_of(self.config), head=head, dtype=dtype, rngs=rngs)
 
     def blank(self, samples: int) -> dict[str, np.ndarray]:
@@ -182,7 +184,7 @@ class CTC(Recognition):
 def _check(config: ConfigDict) -> None:
     encoders.check(config)
     checks.require(config, checks.POSITIVE, "model", "head_layers head_width vocabulary")
-    checks.require(config, checks.BELOW_ONE, "model", "head_dropout")
-    checks.require(config, checks.one_of(*_FROZEN), "model", "freeze")
+    checks.require(config, checks.BELOW_ONE, "model", "head_dropout blank_share")
+    checks.require(config, checks.one_of(*_FROZEN, "auto"), "model", "freeze")
     checks.require(config, checks.one_of("characters", "unigram", "bpe"), "model", "tokens")
     checks.require(config, checks.POSITIVE, "decode", "beam")
