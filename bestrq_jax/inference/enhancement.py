@@ -1,7 +1,7 @@
 """What a loaded enhancement model can do."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,10 +84,13 @@ class SpeechEnhancer(Loaded):
     ) -> Written:
         """`enhance` of files, folders and manifests into `.wav` files, in bounded memory."""
         enhancing, folder = self._enhancing(batch_seconds), output_folder(out)
-        inputs = gather_named(audio, channel=channel, root=root)
+        given: Any = [audio] if isinstance(audio, str | os.PathLike) else list(audio)
+        inputs = gather_named(given, channel=channel, root=root)
         assert inputs.names is not None
         paths = [folder / f"{name}.wav" for name in inputs.names]
-        _refuse_losses(paths, inputs, overwrite)
+        sources = [Path(source).expanduser() for source in given]
+        sources += [clip.utterance.path for clip in inputs.clips if isinstance(clip, FileClip)]
+        _refuse_losses(paths, sources, overwrite)
         recordings, files = _files(inputs, channel), {}
         for index, blocks in enhancing(recordings):
             path, header = paths[index], recordings[index].header
@@ -126,14 +129,15 @@ def _files(inputs: Inputs, channel: int | None) -> dict[int, Recording]:
     return recordings
 
 
-def _refuse_losses(paths: Sequence[Path], inputs: Inputs, overwrite: bool) -> None:
+def _refuse_losses(paths: Sequence[Path], sources: Iterable[Path], overwrite: bool) -> None:
+    """`sources` are the files and folders that the audio is read from."""
     if not (taken := [path for path in paths if os.path.lexists(path)]):
         return
-    sources = {_identity(c.utterance.path) for c in inputs.clips if isinstance(c, FileClip)} - {
-        None
-    }
-    if own := next((path for path in taken if _identity(path) in sources), None):
-        raise UserError(f"{own} is an input, and a result would replace it. Choose another --out.")
+    read = set(map(_identity, sources)) - {None}
+    for path in taken:
+        # A file in an input folder is an input, even if it was left out.
+        if not read.isdisjoint(map(_identity, [path, *path.resolve().parents])):
+            raise UserError(f"{path} is an input, which is never replaced. Choose another --out.")
     if not overwrite:
         more = f", like {len(taken) - 1:,} more of the outputs" * (len(taken) > 1)
         raise UserError(

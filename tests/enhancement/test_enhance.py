@@ -105,6 +105,13 @@ def test_an_input_is_never_replaced_and_another_file_only_when_asked(model, tmp_
     assert soundfile.info(earlier).frames == SAMPLES
 
 
+def test_a_damaged_input_is_not_replaced_either(model, tmp_path):
+    write(tmp_path / "a.flac", noise(SAMPLES))
+    (tmp_path / "a.wav").write_bytes(b"half a recording")
+    with pytest.raises(UserError, match="is an input"):
+        model.enhance_to_folder(tmp_path, tmp_path, overwrite=True)
+
+
 @pytest.mark.slow
 def test_the_command_names_bad_files_and_does_the_rest(model, tmp_path):
     good = write(tmp_path / "in/good.wav", noise((SAMPLES, 2)))
