@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="a checkpoint's folder, the save/ above it (for the newest), or an export",
+        help="a checkpoint's folder, the save/ above it (for the newest), an export, or a model on"
+        " Hugging Face: speechbrain/MODEL or hf://OWNER/MODEL",
     )
     parser.add_argument(
         "--config",

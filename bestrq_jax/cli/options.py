@@ -12,8 +12,15 @@ from bestrq_jax.errors import UserError
 _DECODING = {
     "beam": (int, "N", "the hypotheses that the search keeps; 1 is greedy"),
     "ngram": (str, "FILE", "an ARPA model of words, for CTC"),
+    "lm": (str, "RUN", "another language model, for an attention decoder"),
     "lm_weight": (float, "W", "the weight of the language model"),
     "word_bonus": (float, "W", "added for each word, with --ngram"),
+    "ctc_weight": (float, "W", "the share of CTC's prefix scores beside an attention decoder's"),
+    "coverage_weight": (float, "W", "the penalty for attending to frames again"),
+    "temperature": (float, "T", "divides the decoder's logits"),
+    "lm_temperature": (float, "T", "divides the language model's logits"),
+    "end_threshold": (float, "X", "an end needs a log-probability above X times the best; 0: off"),
+    "max_shift": (int, "FRAMES", "how far the attention's peak may move in a step; 0: any"),
 }
 
 
@@ -57,8 +64,9 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_settings(args: argparse.Namespace) -> dict[str, Any]:
-    if args.ngram is not None and not args.ngram.strip():
-        raise UserError("--ngram is empty. Is a shell variable unset?")
+    for name in ("ngram", "lm"):
+        if (path := getattr(args, name)) is not None and not path.strip():
+            raise UserError(f"--{name} is empty. Is a shell variable unset?")
     return {name: value for name in _DECODING if (value := getattr(args, name)) is not None}
 
 

@@ -71,8 +71,11 @@ def run(args: argparse.Namespace) -> None:
         file = shlex.quote(args.config.partition(":")[0])
         small = ":small" * ("small" in request.known_presets)
         aside = " (drop :small for the full-size model)" * bool(small)
-        say(f"That was the demo. For your own audio{aside}:")
-        say(f"  {_PROGRAM} --config {file}{small} --config.data.train=FOLDER")
+        # A config with no features reads text.
+        reads_text = "vocabulary" in request.config.model and "mels" not in request.config.model
+        own, source = ("text", "FILE") if reads_text else ("audio", "FOLDER")
+        say(f"That was the demo. For your own {own}{aside}:")
+        say(f"  {_PROGRAM} --config {file}{small} --config.data.train={source}")
 
 
 def _train(request: Request, workdir: Path, command: str, stop: StopRequest) -> int:

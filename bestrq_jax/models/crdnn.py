@@ -18,6 +18,9 @@ from bestrq_jax.models.hashing import Seed, dropout, fold
 from bestrq_jax.models.layers import BatchNorm, Initialiser, LayerNorm, Linear
 from bestrq_jax.models.recurrent import LSTM
 
+SIZES = ("mels", "conv_channels", "rnn_layers", "rnn_width", "dense_layers", "dense_width")
+"""The keyword arguments that shape the weights."""
+
 
 class Convolution(nnx.Module):
     """3 x 3, with a norm over frequency and channels."""
@@ -53,6 +56,7 @@ class CRDNN(nnx.Module):
         mels: int = 40,
         window_ms: float = 25,
         hop_ms: float = 10,
+        normalisation: str = "fixed",
         conv_channels: tuple[int, ...] = (128, 256),
         rnn_layers: int = 4,
         rnn_width: int = 1024,
@@ -70,9 +74,9 @@ class CRDNN(nnx.Module):
             )
         self.dropout = dropout
         self.filterbank = make_filterbank(
-            mels=mels, window_ms=window_ms, hop_ms=hop_ms, floor="relative"
+            mels=mels, window_ms=window_ms, hop_ms=hop_ms, floor="peak"
         )
-        self.normaliser = Normaliser(mels, fixed=True)
+        self.normaliser = Normaliser(mels, fixed=normalisation == "fixed")
         channels = (1, *conv_channels)
         self.blocks = nnx.List(
             nnx.List(Convolution(mels >> index, size, pair[1], dtype, init) for size in pair)

@@ -1,5 +1,9 @@
 """The LSTM language model."""
 
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,6 +13,10 @@ from jaxtyping import Array, Float, Int
 from bestrq_jax.models.hashing import Seed, dropout, fold, random_normal
 from bestrq_jax.models.layers import Initialiser, LayerNorm, Linear
 from bestrq_jax.models.recurrent import LSTM, LSTMState
+from bestrq_jax.models.weights import Skeleton
+
+SIZES = ("embedding", "layers", "width", "dense_width")
+"""The keyword arguments that shape the weights, besides the vocabulary."""
 
 
 class LanguageModel(nnx.Module):
@@ -64,3 +72,24 @@ class LanguageModel(nnx.Module):
         if self.dense is not None and self.norm is not None:
             x = dropout(jax.nn.leaky_relu(self.norm(self.dense(x))), self.dropout, seed)
         return self.head(x)
+
+
+def sizes_of(weights: Mapping[str, Any]) -> dict[str, int]:
+    vocabulary, embedding = weights["embedding"].shape
+    kernel = "rnn.layers.{}.0.hidden_kernel".format
+    return {
+        "vocabulary": vocabulary,
+        "embedding": embedding,
+        "layers": next(layer for layer in itertools.count() if kernel(layer) not in weights),
+        "width": len(weights[kernel(0)]),
+        "dense_width": len(weights.get("dense.bias", ())),
+    }
+
+
+def skeleton_of(sizes: Mapping[str, int], dtype: DTypeLike = jnp.float32) -> Skeleton:
+    return Skeleton(lambda _: LanguageModel(**sizes, dtype=dtype, init=Initialiser(jnp.uint32(0))))
+
+
+def from_weights(weights: Any, dtype: DTypeLike) -> LanguageModel | None:
+    """The model that the weights' shapes describe, if there are any."""
+    return skeleton_of(sizes_of(weights), dtype).bind(weights) if weights else None

@@ -17,6 +17,9 @@ from bestrq_jax.models.hashing import Seed, fold, random_normal
 from bestrq_jax.models.layers import Initialiser, Linear
 from bestrq_jax.models.rnn_lm import LanguageModel
 
+SIZES = ("embedding", "decoder_width", "attention_width", "location_channels", "location_radius")
+"""The keyword arguments that shape the weights, besides the encoder and the vocabulary."""
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the training loop asks of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,9 +15,12 @@ from bestrq_jax.data.corpus import Corpus, Utterance
 from bestrq_jax.data.selection import hold_out
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.hashing import Seed
+from bestrq_jax.models.weights import Weights
 from bestrq_jax.torch_compat.converter import Converter
 
 Batch = Mapping[str, Array]
+SHARED = "shared"
+"""The entry of a final prediction's batch that holds `Task.shared`."""
 Corpora = dict[str, Corpus]
 """By name: `train`, `valid` and `test`, and the sounds `noise` and `rir`."""
 Record = dict[str, Any]
@@ -43,6 +46,31 @@ class Seeds(NamedTuple):
     """Different for each call and device."""
     epoch: UInt32[Array, ""]
     """Counted from 0."""
+
+
+class OtherRun(NamedTuple):
+    path: Path
+    config: ConfigDict
+    assets: Path
+    weights: Callable[[], Weights]
+    """Reads its best checkpoint."""
+
+
+OpenRun = Callable[[str | Path], OtherRun]
+
+
+class Preparation(ABC):
+    """What a config names in place of a task if it trains no weights."""
+
+    use: str
+    """How to pass the finished run on, up to the equals sign."""
+
+    def __init__(self, config: ConfigDict) -> None:
+        self.config = config
+
+    @abstractmethod
+    def write(self, assets: Path) -> list[str]:
+        """Returns lines for the user."""
 
 
 class Task(ABC):
@@ -88,7 +116,17 @@ class Task(ABC):
         task.adjusted = given.keys()
         return task
 
-    # On the host, before training. One process runs the first three, when the run first starts.
+    def borrow(self, open_run: OpenRun) -> None:  # noqa: B027
+        """Reads the run that `config.lm` names. Every process does so, before `begin`."""
+
+    def shared(self, open_run: OpenRun) -> Weights:
+        """Arrays that a final `predict` needs besides the model's. Each device gets them whole."""
+        return {}
+
+    # On the host, before training. One process runs the first four, when the run first starts.
+
+    def begin(self, parent: Path | None) -> None:  # noqa: B027
+        """Writes into `assets` what needs no corpus, before any is scanned. See `prepare`."""
 
     def admit(self, corpus: Corpus) -> Corpus:
         """The rows that the task can use, such as those with a label. `evaluate` asks too."""

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from bestrq_jax.torch_compat import bestrq
+from bestrq_jax.torch_compat import normaliser
+from bestrq_jax.torch_compat.conformer import encoder_table
 from bestrq_jax.torch_compat.recurrent import batch_norm, batches_tracked, gates, lstm
 from bestrq_jax.torch_compat.table import (
     Arrays,
-    Constant,
     Layout,
     Pair,
     Table,
@@ -28,6 +28,7 @@ _CONV_2D = Layout((3, 2, 1, 0))
 _ROW = Layout(None, lambda shape: (1, *shape))
 _FILTERS = Layout((1, 0), lambda shape: (shape[0], 1, shape[1]))
 
+ENCODER = "model.0"
 _CNN, _RNN, _DNN = "model.0.CNN.block_{}", "model.0.RNN.rnn", "model.0.DNN.block_{}"
 
 _AFTER_THE_ENCODER = [
@@ -48,8 +49,6 @@ _AFTER_THE_ENCODER = [
     *linear("head", "model.4.w"),
 ]
 
-_NORMALISER = [pair for pair in bestrq.TABLE.pairs if pair.ours.startswith("encoder.normaliser.")]
-
 
 def crdnn_recogniser(sizes: Mapping[str, Any]) -> Table:
     """The files `model` and `normalizer` of a `Seq2Seq`. `sizes` are its `CRDNN`'s."""
@@ -64,22 +63,12 @@ def crdnn_recogniser(sizes: Mapping[str, Any]) -> Table:
         dense = *linear("linear", "linear.w"), *batch_norm("norm", "norm.norm")
         pairs += under(f"encoder.dense.{index}", theirs, *dense)
     counts = [batches_tracked(f"{theirs}.norm.norm") for theirs in blocks]
-    return Table([*pairs, *_AFTER_THE_ENCODER, *_NORMALISER], counts)
+    return Table([*pairs, *_AFTER_THE_ENCODER, *normaliser.PAIRS], counts)
 
 
 def conformer_recogniser() -> Table:
     """The same with a `SpeechEncoder`: in the CRDNN's place is pretraining's whole `model`."""
-
-    def nested(key: str) -> str:
-        return key.replace("model.", "model.0.", 1)
-
-    encoder = [
-        pair._replace(theirs=nested(pair.theirs))
-        for pair in bestrq.TABLE.pairs
-        if pair.theirs.startswith("model.")
-    ]
-    constants = [Constant(nested(key), make) for key, make in bestrq.TABLE.constants]
-    return Table([*encoder, *_AFTER_THE_ENCODER, *_NORMALISER], constants)
+    return encoder_table(ENCODER, *_AFTER_THE_ENCODER)
 
 
 def language_model(sizes: Mapping[str, Any], *, file: str = "lm", template: bool = False) -> Table:
@@ -107,8 +96,12 @@ def recogniser_sizes(tensors: Arrays, source: str) -> tuple[dict[str, Any], dict
         "dense_layers": len(dense),
         "dense_width": size(0, *dense) if dense else 0,
     }
-    attention = "model.2.attn"
-    return encoder, {
+    return encoder, decoder_sizes(tensors, source)
+
+
+def decoder_sizes(tensors: Arrays, source: str) -> dict[str, Any]:
+    size, attention = partial(_size, tensors, source), "model.2.attn"
+    return {
         "vocabulary": size(0, "model.1.Embedding.weight", "model.3.w.bias", "model.4.w.bias"),
         "embedding": size(1, "model.1.Embedding.weight"),
         "decoder_width": size(1, f"{attention}.mlp_dec.weight", "model.4.w.weight"),

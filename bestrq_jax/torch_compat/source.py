@@ -1,5 +1,7 @@
 """A folder to import: a checkpoint that SpeechBrain wrote, or an export."""
 
+from collections.abc import Collection
+from copy import copy
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,13 +25,18 @@ class Adam(NamedTuple):
 
 
 class Source:
-    def __init__(self, path: Path) -> None:
-        """Of a folder of checkpoints, takes the newest, from which SpeechBrain would resume."""
+    def __init__(self, path: Path, tokenizer: str | None = None) -> None:
+        """Of a folder of checkpoints, takes the newest, from which SpeechBrain would resume.
+
+        `tokenizer` is a file or a run that takes the place of the folder's own.
+        """
+        self.tokenizer = tokenizer and Path(tokenizer).expanduser()
         path = path.expanduser().resolve()
         if not path.is_dir():
             raise UserError(f"{path} is not a folder. Give the folder that holds the .ckpt files.")
         self.folder = path
-        if not (self.find("model") or self.find("*_model") or self.find("asr")):
+        # A `save/` also holds the model that its training started from.
+        if any(path.glob("CKPT*/CKPT.yaml")) or not self.find("model", "*_model", "asr", "lm"):
             records = [*path.glob("CKPT*/CKPT.yaml"), *path.glob("save/CKPT*/CKPT.yaml")]
             if not records:
                 raise UserError(
@@ -43,11 +50,15 @@ class Source:
         patterns = (f"{name}{suffix}" for name in names for suffix in suffixes)
         return next((path for pattern in patterns for path in self.folder.glob(pattern)), None)
 
+    def and_above(self) -> list["Source"]:
+        """This one and, if it is a checkpoint, the folder of checkpoints."""
+        above = copy(self)
+        above.folder = self.folder.parent
+        return [self, above] if self.folder.name.startswith("CKPT") else [self]
+
     def beside(self, *patterns: str) -> Path:
         """A file of labels or tokens, which an experiment keeps in `save/`."""
-        above = self.folder.parent
-        folders = [self.folder, above] if self.folder.name.startswith("CKPT") else [self.folder]
-        for folder, pattern in product(folders, patterns):
+        for folder, pattern in product([each.folder for each in self.and_above()], patterns):
             if len(found := sorted(folder.glob(pattern))) > 1:
                 raise UserError(
                     f"{folder} holds both {found[0].name} and {found[1].name}. Keep one."
@@ -62,13 +73,13 @@ class Source:
         folders = [self.folder, above.parent] if above.name == "save" else [self.folder]
         return next(filter(Path.exists, (folder / hyperparams.FILE for folder in folders)), None)
 
-    def tensors(self, name: str, *aliases: str) -> Arrays:
-        """A file's state dict, with `name` before each key."""
+    def tensors(self, name: str, *aliases: str, only: Collection[str] | None = None) -> Arrays:
+        """A file's state dict, or `only` some of it, with `name` before each key."""
         if not (path := self.find(name, *aliases)):
             raise UserError(
                 f"{self.folder} has no {name}.ckpt. Give a whole checkpoint, and its --config."
             )
-        state = files.read(path)
+        state = {k: v for k, v in files.read(path).items() if only is None or k in only}
         return {f"{name}.{key}": _numbers(value, path, key) for key, value in state.items()}
 
     def noam_step(self) -> int | None:

@@ -11,9 +11,11 @@ from bestrq_jax.data.origin import split_sources
 from bestrq_jax.data.plan import TrainingPlan
 from bestrq_jax.data.selection import fit_durations
 from bestrq_jax.data.sources import load_corpus
+from bestrq_jax.data.text import load_text
 from bestrq_jax.errors import UserError
 from bestrq_jax.tasks.protocol import Corpora, Task
 from bestrq_jax.training.run import Run
+from bestrq_jax.training.units import TEXT, units_of
 
 SOUND_KEYS = ("noise", "rir")
 SOURCE_KEYS = ("train", "valid", "test", *SOUND_KEYS)
@@ -33,6 +35,8 @@ def check_bad_share(bad: float, total: float, most: float, what: str) -> None:
 def scan(
     config: ConfigDict, sources: str, *, splits: str | None = None, cache: Path | None = None
 ) -> Corpus:
+    if units_of(config) is TEXT:
+        return load_text(sources, splits)
     corpus = load_corpus(sources, root=config.data.root, splits=splits, cache=cache)
     bad = len(corpus.left_out)
     check_bad_share(bad, bad + len(corpus), config.data.max_bad_share, f"files in {sources}")
@@ -69,6 +73,7 @@ def sounds(config: ConfigDict, cache: Path | None = None) -> Corpora:
 def freeze(run: Run, config: ConfigDict, task: Task, parent: Path | None) -> None:
     data, cache = config.data, run.data / "scan"
     _weights(config)
+    task.begin(parent)
     # The small ones first, so that a mistake in them shows before a long scan.
     corpora = sounds(config, cache) | {
         split: select(scan(config, data[split], cache=cache), config, task, training=False)

@@ -45,10 +45,11 @@ class Evaluation:
         steps, config = self._steps, self._config
         layout = layout_of(self.plan, config.train.seconds_per_device, steps.devices)
         loader = Loader(self.corpus, self.plan, steps.task, layout, steps.devices.place)
+        shared = jax.device_put(steps.shared(self.plan.final), steps.devices.replicated)
         total, predictions, found = None, None, []
         with loader.calls() as calls:
             for call in calls:
-                sums, predictions = steps.evaluate(weights, call.batch, self.plan.final)
+                sums, predictions = steps.evaluate(weights, call.batch, self.plan.final, shared)
                 total = add_on_host(total, sums)
                 if predictions is not None:
                     found += self._decode(call, predictions)

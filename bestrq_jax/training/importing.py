@@ -16,7 +16,7 @@ from bestrq_jax.console import say, warn
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.weights import Skeleton
 from bestrq_jax.tasks.protocol import Task
-from bestrq_jax.torch_compat import normaliser
+from bestrq_jax.torch_compat import hub, normaliser
 from bestrq_jax.torch_compat.conformer import ConformerConverter
 from bestrq_jax.torch_compat.source import Source
 from bestrq_jax.torch_compat.table import Arrays, Table
@@ -25,6 +25,7 @@ from bestrq_jax.training.config import Request
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
 from bestrq_jax.training.run import Run, task_class
 from bestrq_jax.training.schedule import noam_rate
+from bestrq_jax.training.units import AUDIO, units_of
 
 _NORMALISATION = "model.normalisation"
 _TO_STREAM = "To stream, import it as it is, then train :streaming with init_from."
@@ -41,9 +42,13 @@ def import_run(
     target, config = Path(out).expanduser().resolve(), request.config
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists. Give a new or empty folder as --out.")
-    origin, kind = Source(Path(source)), task_class(config.task, trust_code=True)
+    kind = task_class(config.task, trust_code=True)
     if not (converter := kind.converter):
         raise UserError(f"SpeechBrain has no model of {request.name} to import.")
+    if config.get("lm"):
+        raise UserError("an import takes the lm.ckpt in its source. Drop --config.lm.")
+    folder = hub.folder_of(source, getattr(converter, "needs", hub.ANY_MODEL))
+    origin = Source(folder, config.get("tokenizer"))
     with _staged(target) as run:
         presets, imported = request.presets, str(origin.folder)
         run.claim(config=request.name, presets=presets, command=command, imported=imported)
@@ -75,6 +80,9 @@ def _is_chosen(request: Request, kind: type[Task], key: str) -> bool:
 
 
 def _adopt(request: Request, kind: type[Task], values: dict[str, Any], where: Path) -> None:
+    # No weights depend on a search's settings, so the user's win.
+    own = {key for key in request.overrides if key.startswith("decode.")}
+    values = {key: value for key, value in values.items() if key not in own}
     for key, value in values.items():
         if _is_chosen(request, kind, key) and request.config[key] != value:
             remedy = _TO_STREAM if request.config[key] == "fixed" else "Drop the override."
@@ -90,7 +98,7 @@ def _adopt_features(request: Request, kind: type[Task], origin: Source, tensors:
     if path := origin.hyperparams():
         settings = kind.converter.settings(path)
         _adopt(request, kind, settings, path)
-    else:
+    elif units_of(request.config) is AUDIO:
         say("No hyperparams.yaml came with the checkpoint, so the config's features are assumed.")
     if not isinstance(kind.converter, ConformerConverter):
         return

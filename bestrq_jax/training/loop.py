@@ -23,6 +23,7 @@ from bestrq_jax.training.optimiser import OptimiserState
 from bestrq_jax.training.schedule import anneal, rates_of
 from bestrq_jax.training.signals import StopRequest
 from bestrq_jax.training.steps import Outcome, Steps, Sums, add_on_host
+from bestrq_jax.training.units import units_of
 
 # The share of bad rows is judged over this many, or over an epoch if that is shorter.
 _BAD_ROWS_WINDOW = 1000
@@ -41,10 +42,10 @@ class _Interval:
     def __init__(self) -> None:
         self.began = time.monotonic()
         self.applied: Sums | None = None
-        self.seconds = self.bad = 0.0
+        self.length = self.bad = 0.0
 
     def speed(self) -> float:
-        return self.seconds / (time.monotonic() - self.began)
+        return self.length / (time.monotonic() - self.began)
 
 
 class _Pending(NamedTuple):
@@ -76,6 +77,7 @@ class Loop:
         self._sums: Sums | None = None
         self._interval = _Interval()
         self._rows = self._bad = 0.0
+        self._units = units_of(self.config)
 
     def run(self, advance: Advance) -> None:
         """Trains to the end, or until asked to stop."""
@@ -146,7 +148,7 @@ class Loop:
         outcome = jax.device_get(pending.outcome)
         self.checkpoints.check()
         self._count(outcome)
-        advance(1, f"{self._interval.speed():,.0f} audio s/s")
+        advance(1, f"{self._interval.speed():,.0f} {self._units.speed}")
         ends = step == self._last
         if ends or step == 1 or step % train.log_every == 0:
             self._log(outcome, pending.rates)
@@ -185,7 +187,7 @@ class Loop:
     def _count(self, outcome: Outcome) -> None:
         tally = dict(zip(TALLIED, outcome.sums.tally.tolist(), strict=True))
         interval = self._interval
-        interval.seconds += tally["seconds"]
+        interval.length += tally["seconds"] * self._units.in_a_second
         interval.bad += tally["bad"]
         if not outcome.counters["skipped_in_a_row"]:
             interval.applied = add_on_host(interval.applied, outcome.sums)
@@ -208,8 +210,9 @@ class Loop:
         values |= {
             "gradient_norm": float(outcome.gradient_norm),
             "epoch": self.progress.position / self.plan.updates_per_epoch,
-            "audio_seconds": interval.seconds,
-            "audio_seconds_per_second": interval.speed(),
+            # A task that counts its own has the last word.
+            self._units.metric: values.get(self._units.metric, interval.length),
+            f"{self._units.metric}_per_second": interval.speed(),
             "skipped": int(outcome.counters["skipped"]),
             "bad_rows": int(interval.bad),
         }

@@ -13,6 +13,7 @@ from bestrq_jax.data.plan import EvaluationPlan, Plan
 from bestrq_jax.errors import UserError
 from bestrq_jax.training.devices import Devices, with_shardings
 from bestrq_jax.training.steps import REQUESTS, Steps
+from bestrq_jax.training.units import units_of
 
 
 def first_try_seconds() -> float:
@@ -44,11 +45,12 @@ def fit_seconds(steps: Steps, plans: Sequence[Plan], asked: float | None) -> flo
         if asked is None and rows > 1:
             seconds = min(seconds, held) * min(0.8, available / needed)
             continue
-        remedy = "train.seconds_per_device" if rows > 1 else "data.max_seconds"
+        units = units_of(steps.task.config)
+        remedy = units.per_device if rows > 1 else units.longest
         raise UserError(
-            f"{rows} x {samples / SAMPLE_RATE:.0f} s of audio needs {needed / 2**30:.1f} GiB on a"
-            f" device, which has {available / 2**30:.1f}. Lower {remedy}, or set train.remat or"
-            " train.shard."
+            f"{rows} x {units.length(samples / SAMPLE_RATE)} of {units.kind} needs"
+            f" {needed / 2**30:.1f} GiB on a device, which has {available / 2**30:.1f}. Lower"
+            f" {remedy}, or set train.remat or train.shard."
         )
 
 
@@ -65,8 +67,10 @@ def _largest_shapes(plan: Plan, layout: Layout) -> list[tuple[int, int]]:
 def _bytes(steps: Steps, plan: Plan, rows: int, samples: int) -> int:
     devices, weights, state = steps.devices, steps.abstract_weights, steps.abstract_state
     batch = with_shardings(blank_batch(steps.task, samples, rows * devices.count), devices.by_row)
+    shared = {}
     if isinstance(plan, EvaluationPlan):
-        programs = [steps.evaluate.lower(weights, batch, plan.final).compile()]
+        shared = with_shardings(steps.shared(plan.final), devices.replicated)
+        programs = [steps.evaluate.lower(weights, batch, plan.final, shared).compile()]
     else:
         gradients, where = steps.zero_gradients.eval_shape(), np.zeros(4, np.uint32)
         scale, rates = state["loss_scale"], np.zeros(2, np.float32)
@@ -77,7 +81,7 @@ def _bytes(steps: Steps, plan: Plan, rows: int, samples: int) -> int:
     # Added up, as an allocator may be unable to reuse one program's scratch for the other.
     scratch = sum(map(_scratch, programs))
     # The weights are there twice: the second time as the gradients that are added up.
-    return scratch + _held((weights, weights, state, [batch] * (CALLS_AHEAD + 2)))
+    return scratch + _held((weights, weights, state, shared, [batch] * (CALLS_AHEAD + 2)))
 
 
 def _scratch(compiled: Any) -> int:

@@ -14,8 +14,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from bestrq_jax.console import say, warn
 from bestrq_jax.training.run import Run, write_whole
 
-_QUIET_AT_ZERO = ("skipped", "bad_rows")
-_NOT_SHOWN = ("utterances", "audio_seconds")
+_QUIET_AT_ZERO = ("skipped", "bad_rows", "unfinished")
+_NOT_SHOWN = ("utterances", "audio_seconds", "sentences", "tokens")
 
 
 def read_metrics(run: Run) -> list[dict[str, Any]]:

@@ -19,10 +19,11 @@ from bestrq_jax.data.loader import TALLY
 from bestrq_jax.models.hashing import Seed, derive, mix
 from bestrq_jax.models.primitives import AXIS, jit
 from bestrq_jax.models.weights import Skeleton, Weights, weights_of
-from bestrq_jax.tasks.protocol import Metric, Seeds, Task
+from bestrq_jax.tasks.protocol import SHARED, Metric, Seeds, Task
 from bestrq_jax.training.devices import DTYPES, Devices, resolve_precision, with_shardings
 from bestrq_jax.training.flax_layers import builder, in_mode
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
+from bestrq_jax.training.other_runs import open_other
 
 REQUESTS = 2
 """The kinds of request that a process can make of all: to stop, and to save."""
@@ -91,6 +92,10 @@ class Steps:
         """Places weights that every process holds alike, or that are in place already."""
         return jax.device_put(dict(weights), self._placed_weights)
 
+    def shared(self, final: bool) -> Weights:
+        """The last argument of `evaluate`, still on the host."""
+        return self.task.shared(open_other) if final else {}
+
     def _initial_weights(self, seed: UInt32[Array, ""]) -> Weights:
         return weights_of(self._build(nnx.Rngs(jax.random.key(seed))))
 
@@ -149,17 +154,18 @@ class Steps:
         return mapped(weights, gradients, batch, loss_scale, where)
 
     def _evaluate(
-        self, weights: Weights, batch: Mapping[str, Array], final: bool
+        self, weights: Weights, batch: Mapping[str, Array], final: bool, shared: Weights
     ) -> tuple[Sums, Any]:
         """The sums over all devices, and each row's prediction."""
 
-        def on_device(weights: Weights, batch: Any) -> tuple[Sums, Any]:
+        def on_device(weights: Weights, batch: Any, shared: Weights) -> tuple[Sums, Any]:
+            batch = batch | {SHARED: shared} if shared else batch
             metrics, predictions = self.task.predict(self._model(weights), batch, final)
             return lax.psum(Sums(metrics, batch[TALLY].sum(0)), AXIS), predictions
 
-        by_row = self.devices.by_row
-        inputs, outputs = (self._placed_weights, by_row), (self.devices.replicated, by_row)
-        return self._on_each_device(on_device, inputs, outputs)(weights, batch)
+        by_row, same = self.devices.by_row, self.devices.replicated
+        inputs, outputs = (self._placed_weights, by_row, same), (same, by_row)
+        return self._on_each_device(on_device, inputs, outputs)(weights, batch, shared)
 
     def _apply(
         self,

@@ -16,7 +16,7 @@ from bestrq_jax.console import warn
 from bestrq_jax.errors import UserError
 
 if TYPE_CHECKING:
-    from bestrq_jax.tasks.protocol import Task
+    from bestrq_jax.tasks.protocol import Preparation, Task
 
 KEPT_AS = "task.py"
 """The name of a user's file among a run's assets."""
@@ -50,6 +50,8 @@ def task_class(name: str, *, trust_code: bool) -> "type[Task]":
             f"the task {name} is not built in. Pass --trust-code (in Python, trust_code=True) to"
             " run its code."
         )
+    if preparation_class(name):
+        raise UserError("a tokenizer has no model. Give its run as --config.tokenizer to another.")
     from bestrq_jax.tasks.protocol import Task
 
     module = _execute(file) if file else _import(place)
@@ -58,6 +60,15 @@ def task_class(name: str, *, trust_code: bool) -> "type[Task]":
         raise UserError(f'{place} has no task "{attribute}". Name a subclass of Task.')
     # A class that the file only imports must lead `source_of` to the file too.
     return type(attribute, (found,), {"__module__": module.__name__}) if file else found
+
+
+def preparation_class(name: str) -> "type[Preparation] | None":
+    """The built-in stage without weights that `name` stands for, if it does."""
+    from bestrq_jax.tasks.protocol import Preparation
+
+    place, _, attribute = str(name).rpartition(":")
+    found = getattr(_import(place), attribute, None) if _BUILT_IN.fullmatch(str(name)) else None
+    return found if isinstance(found, type) and issubclass(found, Preparation) else None
 
 
 def source_of(kind: type) -> bytes | None:

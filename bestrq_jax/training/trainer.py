@@ -28,9 +28,12 @@ from bestrq_jax.training.loop import Loop, last_step
 from bestrq_jax.training.memory import fit_seconds, layout_of
 from bestrq_jax.training.metrics_log import MetricsLog, read_metrics
 from bestrq_jax.training.optimiser import OptimiserState
+from bestrq_jax.training.other_runs import open_other
+from bestrq_jax.training.preparation import prepare_run
 from bestrq_jax.training.run import Run
 from bestrq_jax.training.signals import StopRequest
 from bestrq_jax.training.steps import Steps
+from bestrq_jax.training.units import AUDIO, Units, units_of
 
 
 def train(
@@ -51,7 +54,14 @@ def train(
     lock = run.locked() if cluster.is_leader() else nullcontext()
     own_lines = task_code.own_lines(task_code.file_of(config.task))
     with own_lines, run.explaining_full_disk(), lock, mending_cache():
+        if stage := task_code.preparation_class(config.task):
+            cluster.from_leader("made", lambda: prepare_run(request, run, stage(config), command))
+            return True
         task = _build(request, run)
+        if config.get("lm") and not cluster.from_leader(
+            "saved", Checkpoints(run.checkpoints).steps
+        ):
+            task.borrow(open_other)
         # One process's word, since a network file system can show the others an old listing.
         newest = cluster.from_leader("newest", lambda: _establish(request, run, task, command))
         if not run.meta_file.exists():
@@ -90,7 +100,7 @@ def _carry_on(
     cluster.meet("planned")
     config.train.seconds_per_device = fit_seconds(steps, plans, config.train.seconds_per_device)
     layout = layout_of(plan, config.train.seconds_per_device, steps.devices)
-    _describe_plan(plan, layout, progress, end)
+    _describe_plan(plan, layout, progress, end, units_of(config))
     cluster.meet("compiled")
     weights, state = _starting_point(run, config, steps, saved)
     log = None
@@ -226,22 +236,25 @@ def _describe_data(run: Run, steps: Steps, corpora: dict[str, Corpus]) -> None:
     )
     _say(f"run:      {run.path}")
     _say(f"devices:  {steps.devices}, {steps.precision}")
+    units = units_of(steps.task.config)
+    length = datasets.duration if units is AUDIO else units.length
     for split, corpus in corpora.items():
-        rows = "clips" if split in datasets.SOUND_KEYS else "utterances"
-        audio = f"{len(corpus):,} {rows}, {datasets.duration(corpus.seconds)}"
+        rows = "clips" if split in datasets.SOUND_KEYS else units.rows
         bad = f"; {len(corpus.left_out):,} files left out" * (
-            split == "train" or bool(corpus.left_out)
+            (split == "train" and units is AUDIO) or bool(corpus.left_out)
         )
-        _say(f"{split + ':':10}{audio}{bad}")
+        _say(f"{split + ':':10}{len(corpus):,} {rows}, {length(corpus.seconds)}{bad}")
     _say(f"model:    {parameters:,} parameters" + f", {trained:,} trained" * (trained < parameters))
 
 
-def _describe_plan(plan: TrainingPlan, layout: Layout, progress: Progress, end: int) -> None:
-    seconds = plan.seconds_per_epoch / plan.updates_per_epoch
+def _describe_plan(
+    plan: TrainingPlan, layout: Layout, progress: Progress, end: int, units: Units
+) -> None:
+    size = units.length(plan.seconds_per_epoch / plan.updates_per_epoch)
     shapes = zip(layout.rows, plan.buckets, strict=True)
-    batches = ", ".join(f"{rows} x {bucket.longest / SAMPLE_RATE:.1f} s" for rows, bucket in shapes)
-    resumed = f", resuming after step {progress.step:,}" if progress.step else ""
-    _say(
-        f"updates:  {end:,} of about {seconds:,.0f} s, {plan.updates_per_epoch:,} an epoch{resumed}"
+    batches = ", ".join(
+        f"{rows} x {units.length(bucket.longest / SAMPLE_RATE, 1)}" for rows, bucket in shapes
     )
+    resumed = f", resuming after step {progress.step:,}" if progress.step else ""
+    _say(f"updates:  {end:,} of about {size}, {plan.updates_per_epoch:,} an epoch{resumed}")
     _say(f"batches:  {batches} on a device")
