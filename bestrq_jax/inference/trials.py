@@ -38,7 +38,7 @@ def evaluate_trials(
     named = _look_up(trials, find, path)
     utterances = list(dict.fromkeys(filter(None, named.values())))
     clips: list[Clip] = [FileClip(each, saved.config.data.channel) for each in utterances]
-    results = model.run(Inputs(clips, [each.id for each in utterances]))
+    results = model.outputs(Inputs(clips, [each.id for each in utterances]))
     found = {utterances[index]: unit(outputs.vector) for index, outputs in results}
     vectors = {name: found[each] for name, each in named.items() if each in found}
     bad = len(named) - len(vectors)

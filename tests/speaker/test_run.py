@@ -50,6 +50,12 @@ def test_a_result_does_not_depend_on_the_batch(model):
     np.testing.assert_allclose(model.embed([short, long])[0], model.embed(short), atol=1e-5)
 
 
+def test_the_size_of_a_call_changes_no_result(model):
+    clips = [voice("ana", 9000, seed) for seed in range(3)]
+    found = model.embed(clips, batch_seconds=1.3)
+    np.testing.assert_allclose(found, [model.embed(clip) for clip in clips], atol=1e-5)
+
+
 @pytest.mark.parametrize("audio", [np.zeros(8000), np.full(1, 0.5), np.full(200, 0.5)])
 def test_silence_and_the_shortest_clips_have_finite_vectors(model, audio):
     assert np.isfinite(model.embed(audio)).all()
