@@ -7,9 +7,7 @@ from bestrq_jax.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_arguments(parser)
-    options.add_audio_arguments(parser)
-    channel = next(action for action in parser._actions if action.dest == "channel")
-    channel.help = "from 0; default: all, each enhanced by itself"
+    options.add_audio_arguments(parser, channels="all, each enhanced by itself")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the .wav files")
     parser.add_argument("--pcm16", action="store_true", help="write 16-bit PCM, not 32-bit floats")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier outputs")

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     request = read_config(args.config, overrides)
     prepare_process()
     from bestrq_jax.training.importing import import_run
-    from bestrq_jax.training.run import task_class
+    from bestrq_jax.training.task_code import task_class
 
     import_run(args.source, request, args.out, command=shlex.join(["bestrq", *args.words]))
     if (

@@ -39,9 +39,9 @@ def add_run_arguments(parser: argparse.ArgumentParser, *, computes: bool = True)
         )
 
 
-def add_audio_arguments(parser: argparse.ArgumentParser) -> None:
+def add_audio_arguments(parser: argparse.ArgumentParser, channels: str = "their average") -> None:
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, folders or manifests")
-    parser.add_argument("--channel", type=int, metavar="N", help="from 0; default: their average")
+    parser.add_argument("--channel", type=int, metavar="N", help=f"from 0; default: {channels}")
     parser.add_argument("--root", help="what $data_root means; default: the manifest's folder")
     parser.add_argument(
         "--batch-seconds", type=float, metavar="S", help="audio in one call; it decides memory only"

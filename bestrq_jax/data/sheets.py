@@ -22,6 +22,7 @@ _ALIASES = {
     "wav": (
         *("wav", "audio_filepath", "audio_path", "wav_path", "file_path", "filepath", "path"),
         *("audio", "audio_file", "wav_filename", "file_name", "filename", "file"),
+        "noisy_wav",
     ),
     "duration": ("duration", "length", "duration_s", "duration_sec", "duration_seconds", "seconds"),
     "spk_id": ("spk_id", "speaker_id", "speaker"),

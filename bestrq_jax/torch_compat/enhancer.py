@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.audio.stft import STFT
 from bestrq_jax.torch_compat.converter import Converter, Export, Found
+from bestrq_jax.torch_compat.document import Document
 from bestrq_jax.torch_compat.recurrent import lstm
-from bestrq_jax.torch_compat.settings import _Document
 from bestrq_jax.torch_compat.source import Source
 from bestrq_jax.torch_compat.table import Shaped, Table, by_file, common_size, linear
 
@@ -112,15 +112,6 @@ class EnhancerConverter(Converter):
         return Found(tensors, sizes)
 
     def settings(self, hyperparams: Path) -> dict[str, Any]:
-        document = _Document(hyperparams)
-        if not document.builds("STFT"):
-            return {}
-        for name, wanted in _FIXED.items():
-            if (value := document.get("STFT", name, wanted)) != wanted:
-                raise document.unsupported("STFT", name, value, wanted)
-        window_ms = document.number("STFT", "win_length", 25)
-        hop_ms = document.number("STFT", "hop_length", 10)
-        window = STFT.of(window_ms, hop_ms).window
-        if (n_fft := document.get("STFT", "n_fft", 400)) != window:
-            raise document.unsupported("STFT", "n_fft", n_fft, f"the window's {window}")
-        return {"model.window_ms": window_ms, "model.hop_ms": hop_ms}
+        document = Document(hyperparams)
+        document.require({"STFT": {name: (value, (value,)) for name, value in _FIXED.items()}})
+        return document.framing("STFT")

@@ -3,37 +3,33 @@
 from pathlib import Path
 from typing import Any
 
-from bestrq_jax.torch_compat.settings import _children, _Document, read_settings
-
-# For each class and argument: SpeechBrain's default, and the one value that ours reproduces.
-Fixed = dict[str, dict[str, tuple[Any, Any]]]
+from bestrq_jax.torch_compat.document import Document, Supported, children
+from bestrq_jax.torch_compat.settings import read_settings
 
 _FILE, _SEARCHER, _WEIGHTS = "its model", "S2SRNNBeamSearcher", "its scorers"
-_LEAKY = {"activation": ("LeakyReLU", "LeakyReLU")}
-_TOKENS = {f"{name}_index": (0, 0) for name in ("bos", "eos", "blank")}
-_LANGUAGE_MODEL: Fixed = {_FILE: _TOKENS, "RNNLM": _LEAKY}
-_RECOGNISER: Fixed = _LANGUAGE_MODEL | {
+_LEAKY = {"activation": ("LeakyReLU", ("LeakyReLU",))}
+_TOKENS = {f"{name}_index": (0, (0,)) for name in ("bos", "eos", "blank")}
+_LANGUAGE_MODEL: Supported = {_FILE: _TOKENS, "RNNLM": _LEAKY}
+_RECOGNISER: Supported = {
+    **_LANGUAGE_MODEL,
     _SEARCHER: _TOKENS,
     "CRDNN": {
         **_LEAKY,
-        "time_pooling": (False, True),
-        "time_pooling_size": (2, 4),
-        "using_2d_pooling": (False, False),
+        "time_pooling": (False, (True,)),
+        "time_pooling_size": (2, (4,)),
+        "using_2d_pooling": (False, (False,)),
     },
-    "AttentionalRNNDecoder": {"scaling": (1, 1)},
+    "AttentionalRNNDecoder": {"scaling": (1, (1,))},
 }
 
 
-class _Checked(_Document):
-    def __init__(self, path: Path, fixed: Fixed) -> None:
+class _Checked(Document):
+    def __init__(self, path: Path, fixed: Supported) -> None:
         super().__init__(path)
         self._objects[_FILE] = self._top
         if self.builds("ScorerBuilder"):
-            self._objects[_WEIGHTS] = _children(self._objects["ScorerBuilder"].get("weights"))
-        for kind in filter(self.builds, fixed):
-            for name, (default, wanted) in fixed[kind].items():
-                if (value := self.get(kind, name, default)) != wanted:
-                    raise self.unsupported(kind, name, value, wanted)
+            self._objects[_WEIGHTS] = children(self._objects["ScorerBuilder"].get("weights"))
+        self.require(fixed)
 
 
 def check_language_model(path: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bestrq_jax.errors import UserError
 from bestrq_jax.torch_compat import files, hyperparams
-from bestrq_jax.torch_compat.settings import top_level
+from bestrq_jax.torch_compat.document import top_level
 from bestrq_jax.torch_compat.table import Arrays, Shaped, Table, describe
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}

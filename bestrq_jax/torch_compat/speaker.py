@@ -10,9 +10,10 @@ from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.classes import load_classes, save_classes
 from bestrq_jax.errors import UserError
 from bestrq_jax.torch_compat.converter import Converter, Export, Found
+from bestrq_jax.torch_compat.document import Document, children
 from bestrq_jax.torch_compat.labels import encode_labels, read_labels
 from bestrq_jax.torch_compat.recurrent import batch_norm, batches_tracked
-from bestrq_jax.torch_compat.settings import _SUPPORTED, _children, _Document
+from bestrq_jax.torch_compat.settings import SUPPORTED
 from bestrq_jax.torch_compat.source import Source
 from bestrq_jax.torch_compat.table import Layout, Shaped, Table, by_file, common_size, linear
 
@@ -59,7 +60,7 @@ _CONVOLUTION = Layout((2, 1, 0))
 
 _ACTIVATION = {"activation": ("LeakyReLU", ("LeakyReLU",))}
 _REPRODUCED: dict[str, dict[str, tuple[Any, tuple[Any, ...]]]] = {
-    "Fbank": _SUPPORTED["Fbank"],
+    "Fbank": SUPPORTED["Fbank"],
     "InputNormalization": {"norm_type": ("global", ("sentence",)), "std_norm": (True, (False,))},
     "Xvector": _ACTIVATION,
     "Classifier": _ACTIVATION,
@@ -130,18 +131,8 @@ class SpeakerConverter(Converter):
 
     def settings(self, hyperparams: Path) -> dict[str, Any]:
         document = _SpeakerDocument(hyperparams)
-        for kind in filter(document.builds, _REPRODUCED):
-            for name, (default, supported) in _REPRODUCED[kind].items():
-                if (value := document.get(kind, name, default)) not in supported:
-                    raise document.unsupported(kind, name, value, supported[-1])
-        settings: dict[str, Any] = {}
-        if document.builds("Fbank"):
-            window_ms = document.number("Fbank", "win_length", 25)
-            window = round(window_ms * SAMPLE_RATE / 1000)
-            if (n_fft := document.get("Fbank", "n_fft", 400)) != window:
-                raise document.unsupported("Fbank", "n_fft", n_fft, f"the window's {window}")
-            settings["model.window_ms"] = window_ms
-            settings["model.hop_ms"] = document.number("Fbank", "hop_length", 10)
+        document.require(_REPRODUCED)
+        settings = document.framing("Fbank")
         if document.builds("Xvector"):
             found = document.get("Xvector", "tdnn_dilations", [1, 2, 3, 1, 1])
             if not (isinstance(found, list) and all(type(each) is int for each in found)):
@@ -150,10 +141,10 @@ class SpeakerConverter(Converter):
         return settings
 
 
-class _SpeakerDocument(_Document):
+class _SpeakerDocument(Document):
     """A verifier's file also builds a normaliser for vectors, which is not applied by default."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         if node := self._top.get("mean_var_norm"):
-            self._objects["InputNormalization"] = _children(node)
+            self._objects["InputNormalization"] = children(node)

@@ -23,8 +23,9 @@ from bestrq_jax.torch_compat.table import Arrays, Table
 from bestrq_jax.training.checkpoints import Checkpoints, Progress
 from bestrq_jax.training.config import Request
 from bestrq_jax.training.optimiser import Optimiser, OptimiserState
-from bestrq_jax.training.run import Run, task_class
+from bestrq_jax.training.run import Run
 from bestrq_jax.training.schedule import noam_rate
+from bestrq_jax.training.task_code import task_class
 from bestrq_jax.training.units import AUDIO, units_of
 
 _NORMALISATION = "model.normalisation"

@@ -17,7 +17,6 @@ from bestrq_jax.data.files import atomic, remove_partials
 from bestrq_jax.defaults import base_config
 from bestrq_jax.errors import UserError
 from bestrq_jax.training import task_code
-from bestrq_jax.training.task_code import task_class as task_class
 
 FORMAT_VERSION = 1
 
