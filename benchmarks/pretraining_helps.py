@@ -34,6 +34,7 @@ def fine_tune(args: argparse.Namespace, manifest: Path, arm: str, seed: int) -> 
     values = {f"data.{split}": args.data / f"{split}.csv" for split in ("valid", "test")}
     values |= {"data.train": manifest, "data.root": args.data, "seed": seed}
     values |= dict.fromkeys(("train.steps", "train.decay_steps", "train.eval_every"), args.steps)
+    values["train.warmup_steps"] = args.steps // 8
     values |= {"init_from": args.run} if arm == "pretrained" else {}
     flags = [f"--config.{key}={value}" for key, value in values.items()]
     bestrq("train", "--config=ctc:small", f"--workdir={run}", *flags, *args.overrides)
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("--workdir", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2, help="runs at a time")
     args, overrides = parser.parse_known_args()

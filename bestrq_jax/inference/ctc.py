@@ -1,6 +1,7 @@
 """A loaded CTC recogniser: transcripts of whole recordings, and of live audio."""
 
 import codecs
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -97,6 +98,10 @@ class CTCRecogniser(Embedding, Recogniser):
         search = None if chunking and not decode else self._task(decode).search
         if nbest < 1 or (nbest > 1 and not search):
             raise UserError(f"nbest is {nbest}. Give 1 or more, and for more a beam above 1.")
+        if search and nbest > 1:
+            # Pruning by history would leave only hypotheses that differ in their last words.
+            search = copy.copy(search)
+            search.prune_history = False
         sizes = window_seconds, batch_seconds
         for index, blocks in Embedder(self._scorer, self._last, chunking, *sizes, "transcribing")(
             clips
@@ -110,7 +115,11 @@ class CTCRecogniser(Embedding, Recogniser):
             yield (
                 index,
                 Transcript.of(
-                    best, self.tokenizer, frame_seconds=self.frame_seconds, seconds=seconds
+                    best,
+                    self.tokenizer,
+                    frame_seconds=self.frame_seconds,
+                    seconds=seconds,
+                    listed=nbest > 1,
                 ),
             )
 

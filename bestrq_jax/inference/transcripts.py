@@ -30,7 +30,7 @@ class Transcript(str):
 
     words: list[Word]
     alternatives: list[Alternative]
-    """The n best, from this one down, if more than one was asked for."""
+    """Up to n, from this one down, if more than one was asked for."""
     finished: bool
     """False if a decoder reached its limit without ending the sentence."""
 
@@ -43,6 +43,7 @@ class Transcript(str):
         frame_seconds: float,
         seconds: float,
         finished: bool = True,
+        listed: bool = False,
     ) -> "Transcript":
         def time(frame: int) -> float:
             return round(min(frame * frame_seconds, seconds), 3)
@@ -53,7 +54,7 @@ class Transcript(str):
             Word(word, time(best.first_frames[first]), time(best.last_frames[last] + 1))
             for word, first, last in tokenizer.words(best.tokens)
         ]
-        several = hypotheses if len(hypotheses) > 1 else []
+        several = hypotheses if listed or len(hypotheses) > 1 else []
         transcript.alternatives = [
             Alternative(tokenizer.decode(h.tokens), h.score) for h in several
         ]
