@@ -45,8 +45,8 @@ class Progress(NamedTuple):
     """NewBob's count of validations that stalled, and the last one's score."""
 
     def next(self) -> "Progress":
-        kept = {"plateaus": self.plateaus, "annealed_at": self.annealed_at}
-        return Progress(self.step + 1, self.position + 1)._replace(**kept)
+        step, position = self.step + 1, self.position + 1
+        return Progress(step, position, plateaus=self.plateaus, annealed_at=self.annealed_at)
 
 
 class Checkpoints:

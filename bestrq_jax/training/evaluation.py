@@ -46,7 +46,7 @@ class Evaluation:
         layout = layout_of(self.plan, config.train.seconds_per_device, steps.devices)
         loader = Loader(self.corpus, self.plan, steps.task, layout, steps.devices.place)
         shared = jax.device_put(steps.shared(self.plan.final), steps.devices.replicated)
-        total, predictions, found = None, None, []
+        total, predictions, found = None, None, list[tuple[int, Record]]()
         with loader.calls() as calls:
             for call in calls:
                 sums, predictions = steps.evaluate(weights, call.batch, self.plan.final, shared)

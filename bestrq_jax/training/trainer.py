@@ -1,6 +1,5 @@
 """Starting or resuming a run: everything around the loop."""
 
-import math
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,11 +9,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bestrq_jax import console
-from bestrq_jax.audio.reading import SAMPLE_RATE
-from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.data.files import atomic
-from bestrq_jax.data.loader import Layout, Loader
-from bestrq_jax.data.plan import Plan, TrainingPlan
+from bestrq_jax.data.loader import Loader
+from bestrq_jax.data.plan import Plan
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.weights import Weights, weights_of
 from bestrq_jax.tasks.protocol import Task
@@ -33,7 +30,8 @@ from bestrq_jax.training.preparation import prepare_run
 from bestrq_jax.training.run import Run
 from bestrq_jax.training.signals import StopRequest
 from bestrq_jax.training.steps import Steps
-from bestrq_jax.training.units import AUDIO, Units, units_of
+from bestrq_jax.training.summary import announce, describe_data, describe_plan
+from bestrq_jax.training.units import units_of
 
 
 def train(
@@ -87,12 +85,12 @@ def _carry_on(
     untested = "test" in corpora and not cluster.from_leader("tested", lambda: _is_tested(run))
     if progress.step >= end and not untested:
         limit = "train.steps" if progress.step >= config.train.steps else "train.epochs"
-        _say(f"{run.path} is finished, at step {progress.step:,}. To go on, raise {limit}.")
+        announce(f"{run.path} is finished, at step {progress.step:,}. To go on, raise {limit}.")
         return True
 
-    _describe_data(run, steps, corpora)
+    describe_data(run, steps, corpora)
     for note in steps.task.use(corpora):
-        _say(note)
+        announce(note)
     validate = Evaluation(corpora["valid"], steps, config)
     test = Evaluation(corpora["test"], steps, config, final=True) if "test" in corpora else None
     plans: list[Plan] = [plan, validate.plan, *([test.plan] if test else [])]
@@ -100,7 +98,7 @@ def _carry_on(
     cluster.meet("planned")
     config.train.seconds_per_device = fit_seconds(steps, plans, config.train.seconds_per_device)
     layout = layout_of(plan, config.train.seconds_per_device, steps.devices)
-    _describe_plan(plan, layout, progress, end, units_of(config))
+    describe_plan(plan, layout, progress, end, units_of(config))
     cluster.meet("compiled")
     weights, state = _starting_point(run, config, steps, saved)
     log = None
@@ -124,7 +122,7 @@ def _carry_on(
     step = loop.progress.step
     del loop
     if step < end:
-        _say(f"Stopped at step {step:,}. Run the same command to resume.")
+        announce(f"Stopped at step {step:,}. Run the same command to resume.")
         return False
     best = cluster.from_leader("best", checkpoints.choose)
     if test:
@@ -132,7 +130,7 @@ def _carry_on(
         if log:
             result.write_details(steps.task, run.evaluations / "test.txt")
             log.write(step, "test", result.scores)
-    _say(f"Finished at step {step:,}. The best checkpoint in {run.path} is step {best:,}.")
+    announce(f"Finished at step {step:,}. The best checkpoint in {run.path} is step {best:,}.")
     return True
 
 
@@ -221,40 +219,3 @@ def _starting_point(
     model = steps.skeleton.bind(weights)
     steps.task.start(model)
     return steps.put(weights_of(model)), state
-
-
-def _say(message: str) -> None:
-    if cluster.is_leader():
-        console.say(message)
-
-
-def _describe_data(run: Run, steps: Steps, corpora: dict[str, Corpus]) -> None:
-    shapes = steps.skeleton.shapes
-    parameters, trained = (
-        sum(math.prod(shapes[name].shape) for name in names)
-        for names in (steps.skeleton.parameters, steps.skeleton.trained)
-    )
-    _say(f"run:      {run.path}")
-    _say(f"devices:  {steps.devices}, {steps.precision}")
-    units = units_of(steps.task.config)
-    length = datasets.duration if units is AUDIO else units.length
-    for split, corpus in corpora.items():
-        rows = "clips" if split in datasets.SOUND_KEYS else units.rows
-        bad = f"; {len(corpus.left_out):,} files left out" * (
-            (split == "train" and units is AUDIO) or bool(corpus.left_out)
-        )
-        _say(f"{split + ':':10}{len(corpus):,} {rows}, {length(corpus.seconds)}{bad}")
-    _say(f"model:    {parameters:,} parameters" + f", {trained:,} trained" * (trained < parameters))
-
-
-def _describe_plan(
-    plan: TrainingPlan, layout: Layout, progress: Progress, end: int, units: Units
-) -> None:
-    size = units.length(plan.seconds_per_epoch / plan.updates_per_epoch)
-    shapes = zip(layout.rows, plan.buckets, strict=True)
-    batches = ", ".join(
-        f"{rows} x {units.length(bucket.longest / SAMPLE_RATE, 1)}" for rows, bucket in shapes
-    )
-    resumed = f", resuming after step {progress.step:,}" if progress.step else ""
-    _say(f"updates:  {end:,} of about {size}, {plan.updates_per_epoch:,} an epoch{resumed}")
-    _say(f"batches:  {batches} on a device")
