@@ -26,7 +26,7 @@ Channels = Float[Array, " channels"]
 class Moments(NamedTuple):
     """Of each row's real frames."""
 
-    count: Float[Array, "batch 1"]
+    frames: Float[Array, "batch 1"]
     mean: Float[Array, "batch channels"]
     squares: Float[Array, "batch channels"]
     """The summed squares of the distances from the mean."""
@@ -48,9 +48,9 @@ class FoldedNorm(BatchNorm):
         """In training, `batch` is this device's part of the call."""
         mean, variance = self.mean[...], self.variance[...]
         if batch is not None:
-            count, total = lax.psum((batch.count.sum(), (batch.count * batch.mean).sum(0)), AXIS)
+            count, total = lax.psum((batch.frames.sum(), (batch.frames * batch.mean).sum(0)), AXIS)
             mean = total / jnp.maximum(count, 1)
-            squares = batch.squares + batch.count * jnp.square(batch.mean - mean)
+            squares = batch.squares + batch.frames * jnp.square(batch.mean - mean)
             variance = lax.psum(squares.sum(0), AXIS) / jnp.maximum(count, 1)
             share = jnp.where(count > 1, self.momentum, 0)
             unbiased = variance * count / jnp.maximum(count - 1, 1)

@@ -44,7 +44,7 @@ class XVector(nnx.Module):
         for layer in self.layers:
             x, moments = layer(x, frames, norm, self.dtype)
             norm = scale, shift = layer.norm.affine(moments if training else None)
-        variance = jnp.square(scale) * moments.squares / jnp.maximum(moments.count - 1, 1)
+        variance = jnp.square(scale) * moments.squares / jnp.maximum(moments.frames - 1, 1)
         # The root has no gradient at zero, where a silent or a filler row is.
         deviation = jnp.sqrt(jnp.maximum(variance, 1e-20)) + _DEVIATION_OFFSET
         mean = scale * moments.mean + shift + _MEAN_OFFSET

@@ -111,7 +111,8 @@ class SpeakerID(Task):
         ]
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> SpeakerModel:
-        options = speaker_options.of_model(self.config) | {"classes": len(self.classes)}
+        options = speaker_options.of_model(self.config)
+        options["classes"] = len(self.classes)
         return SpeakerModel(filterbank=self.filterbank, **options, dtype=dtype, rngs=rngs)
 
     def blank(self, samples: int) -> dict[str, np.ndarray]:

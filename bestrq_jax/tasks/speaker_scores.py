@@ -75,7 +75,7 @@ def _guess(windows: list[Record]) -> str:
 
 def _vector(windows: list[Record]) -> Float[np.ndarray, " size"]:
     vectors = [np.frombuffer(base64.b64decode(window["vector"]), "<f2") for window in windows]
-    return np.mean(vectors, axis=0, dtype=np.float32)
+    return np.array(vectors, np.float32).mean(0)
 
 
 def _sample(utterances: list[list[Record]]) -> list[list[Record]]:

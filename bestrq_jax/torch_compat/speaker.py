@@ -1,6 +1,7 @@
 """The x-vector against SpeechBrain's speaker template, its classifier and its verifier."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ _BLOCKS, _HIDDEN = "embedding_model.blocks", "classifier.DNN.block_0"
 _CONVOLUTION = Layout((2, 1, 0))
 
 _ACTIVATION = {"activation": ("LeakyReLU", ("LeakyReLU",))}
-_REPRODUCED: dict[str, dict[str, tuple[Any, tuple[Any, ...]]]] = {
+_REPRODUCED: dict[str, Mapping[str, tuple[Any, tuple[Any, ...]]]] = {
     "Fbank": SUPPORTED["Fbank"],
     "InputNormalization": {"norm_type": ("global", ("sentence",)), "std_norm": (True, (False,))},
     "Xvector": _ACTIVATION,
