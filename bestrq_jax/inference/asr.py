@@ -118,7 +118,7 @@ class AttentionRecogniser(Recogniser):
                     yield index, _join(sorted(parts), nbest)
 
     def _read(self, found: Hypotheses, start: int, samples: int) -> _Part:
-        hypotheses = []
+        hypotheses: list[Hypothesis] = []
         for tokens, peaks, length, score, _ in zip(*found, strict=True):
             if not hypotheses or np.isfinite(score):
                 # Attention may look back, but words are said in order.

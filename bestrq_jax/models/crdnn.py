@@ -1,6 +1,7 @@
 """The convolutional, recurrent and dense encoder of the sequence-to-sequence recogniser."""
 
 import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +97,7 @@ class CRDNN(nnx.Module):
         self.dense = nnx.List(Dense(*pair, dtype, init) for pair in itertools.pairwise(widths))
         self.outputs = widths[-1]
 
-    features = SpeechEncoder.features
+    features: Any = SpeechEncoder.features
 
     @staticmethod
     def lengths(frames: Int[Array, " batch"]) -> Int[Array, " batch"]:

@@ -53,7 +53,7 @@ class ASRConverter(ConformerConverter):
         else:
             encoder, decoder = seq2seq_tables.recogniser_sizes(tensors, source)
             values, sizes = {}, encoder | decoder | {"encoder": "crdnn"}
-        tokens = sizes.pop("vocabulary")
+        tokens = int(sizes.pop("vocabulary"))
         lm.read_tokenizer(origin, tokens).save(assets)
         _keep_language_model(origin, tokens, assets)
         if origin.find(*_NORMALISERS):

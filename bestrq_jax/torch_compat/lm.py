@@ -95,7 +95,7 @@ def read_tokenizer(origin: Source, vocabulary: int) -> Tokenizer:
 def tokenizer_export(tokenizer: Tokenizer) -> tuple[str, Mapping[str, bytes]]:
     """Always as SentencePiece, the only kind that `EncoderDecoderASR` can call."""
     if not isinstance(tokenizer, SentencePiece):
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
         model = ModelProto(trainer_spec={"model_type": "CHAR"})
         model.normalizer_spec.add_dummy_prefix = False

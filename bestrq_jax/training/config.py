@@ -121,7 +121,8 @@ def _find(file: str) -> Path:
     built_in = {config.stem: config for config in sorted(folder.glob("[a-z]*.py"))}
     if path.stem in built_in and path.parent in (Path(), Path("configs")):
         return built_in[path.stem]
-    names = ", ".join(f"configs/{name}.py" for name in built_in)
+    # The default first.
+    names = ", ".join(f"configs/{name}.py" for name in sorted(built_in, key="bestrq".__ne__))
     raise UserError(f'there is no config file "{file}". The built-in ones are {names}.')
 
 
