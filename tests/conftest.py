@@ -21,6 +21,8 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # Tests mostly wait for LLVM, which this halves. XLA's own passes still run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 
 @pytest.hookimpl(tryfirst=True)

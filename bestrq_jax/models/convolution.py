@@ -22,7 +22,7 @@ _TILES_AT_ONCE = 96
 """Enough for a fast product, and few enough to stay in the cache."""
 
 
-def _evaluation(terms: int) -> np.ndarray:
+def evaluation_matrix(terms: int) -> np.ndarray:
     """A polynomial's values at five points and at infinity."""
     # These round less than the textbook's 0, 1 and 2.
     finite = np.vander([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2], terms, increasing=True)
@@ -31,7 +31,11 @@ def _evaluation(terms: int) -> np.ndarray:
 
 _OF_PATCH, _OF_KERNEL, _TO_TILE = (
     np.kron(matrix, matrix).astype(np.float32)
-    for matrix in (np.linalg.inv(_evaluation(_PATCH)).T, _evaluation(3), _evaluation(TILE).T)
+    for matrix in (
+        np.linalg.inv(evaluation_matrix(_PATCH)).T,
+        evaluation_matrix(3),
+        evaluation_matrix(TILE).T,
+    )
 )
 
 

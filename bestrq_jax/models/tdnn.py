@@ -11,15 +11,15 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from bestrq_jax.models.convolution import _evaluation
+from bestrq_jax.models.convolution import evaluation_matrix
 from bestrq_jax.models.primitives import project
 
 _TILE, _TAPS = 4, 3
 _PATCH = _TILE + _TAPS - 1
 _WIDE = 128
 """With fewer channels, the transforms cost what they save."""
-_OF_PATCH, _OF_KERNEL = np.linalg.inv(_evaluation(_PATCH)).T, _evaluation(_TAPS)
-_TO_TILE = _evaluation(_TILE).T
+_OF_PATCH, _OF_KERNEL = np.linalg.inv(evaluation_matrix(_PATCH)).T, evaluation_matrix(_TAPS)
+_TO_TILE = evaluation_matrix(_TILE).T
 
 
 Convolve = Callable[

@@ -5,7 +5,8 @@ import pytest
 import soundfile
 
 import bestrq_jax
-from benchmarks.embed import clips_of, make_run
+from benchmarks.embed import clips_of
+from benchmarks.sides import untrained_run
 
 pytestmark = pytest.mark.slow
 
@@ -18,14 +19,14 @@ def clips(shared_data):
 
 
 def test_speech_embeds_the_same_alone_and_beside_longer_clips(clips, tmp_path):
-    make_run(tmp_path, "")
+    untrained_run(tmp_path, "bestrq:")
     model = bestrq_jax.load(tmp_path)
     for clip, together in zip(clips, model.embed(clips), strict=True):
         assert np.abs(together - model.embed(clip)).max() < 1e-5
 
 
 def test_streamed_speech_equals_the_chunked_offline_frames(clips, tmp_path):
-    make_run(tmp_path, "streaming")
+    untrained_run(tmp_path, "bestrq:streaming")
     model, chunks = bestrq_jax.load(tmp_path), {"chunk_size": 8, "left_chunks": 16}
     audio, _ = soundfile.read(clips[-1])
     cuts = np.sort(np.random.default_rng(0).integers(len(audio), size=50))
