@@ -172,7 +172,7 @@ def peer_search(folder: Path, beam: int, rows: int) -> sides.Job:
     import torch
 
     peer = exported(folder / "asr-export")
-    searcher, width = peer.decoder, peer.dec.enc_dim
+    searcher, width = peer.decoder, peer.ctc_lin.w.in_features
     searcher.beam_size = beam
     if beam <= 8:
         del searcher.scorer.full_scorers["rnnlm"]
