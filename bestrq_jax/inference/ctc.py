@@ -45,8 +45,10 @@ class TextStream:
     @property
     def transcript(self) -> Transcript:
         """All so far, with word times."""
-        times = {"frame_seconds": self._frame_seconds, "seconds": self._scores.seconds}
-        return Transcript.of([self._greedy.hypothesis()], self._tokenizer, **times, finished=True)
+        best, seconds = [self._greedy.hypothesis()], self._scores.seconds
+        return Transcript.of(
+            best, self._tokenizer, frame_seconds=self._frame_seconds, seconds=seconds
+        )
 
     def _read(self, scores: np.ndarray, *, last: bool) -> str:
         tokens = self._greedy.push(scores.argmax(-1))

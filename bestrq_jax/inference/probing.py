@@ -53,8 +53,8 @@ def probe(
     hours = hours or (_HOURS_OF_FRAMES if by_frame else _HOURS_POOLED)
     corpora = [_rows(data, root, target, hours) for data in (train, test)]
     if not by_frame:
-        _check_classes(*corpora, target)
-    every_layer = {"chunking": None, "layers": Layers(None, encoder.depth)}
+        _check_classes(corpora[0], corpora[1], target)
+    every_layer: dict[str, Any] = {"chunking": None, "layers": Layers(None, encoder.depth)}
     kinds: dict[str, Compute] = {
         "pretrained": partial(encoder.encode, **every_layer),
         "random": partial(
@@ -67,7 +67,7 @@ def probe(
     for kind, compute in kinds.items():
         sides = [_examples(compute, encoder, corpus, target, channel) for corpus in corpora]
         probe_fitting.standardise(*sides)
-        found[kind] = fit(*sides, steps, seed)
+        found[kind] = fit(sides[0], sides[1], steps, seed)
         say(f"{kind}: {found[kind]['error']:.4f}")
         counts = {"train_utterances": len(sides[0].targets), "utterances": len(sides[1].targets)}
         del sides
