@@ -52,10 +52,7 @@ class FoldedNorm(BatchNorm):
             mean = total / jnp.maximum(count, 1)
             squares = batch.squares + batch.frames * jnp.square(batch.mean - mean)
             variance = lax.psum(squares.sum(0), AXIS) / jnp.maximum(count, 1)
-            share = jnp.where(count > 1, self.momentum, 0)
-            unbiased = variance * count / jnp.maximum(count - 1, 1)
-            self.mean[...] += share * (mean - self.mean[...])
-            self.variance[...] += share * (unbiased - self.variance[...])
+            self.track(count, mean, variance)
         scale = lax.rsqrt(variance + self.epsilon) * self.scale[...]
         return scale, self.bias[...] - mean * scale
 

@@ -94,12 +94,16 @@ class BatchNorm(nnx.Module):
 
             mean = average(x)
             variance = average(jnp.square(x - mean))
-            # One value has no variance, and would pull the running one towards zero.
-            share = jnp.where(count > 1, self.momentum, 0)
-            unbiased = variance * count / jnp.maximum(count - 1, 1)
-            self.mean[...] += share * (mean - self.mean[...])
-            self.variance[...] += share * (unbiased - self.variance[...])
+            self.track(count, mean, variance)
         return (x - mean) * (lax.rsqrt(variance + self.epsilon) * self.scale[...]) + self.bias[...]
+
+    def track(self, count: Array, mean: Array, variance: Array) -> None:
+        """Moves the running statistics towards those of `count` values."""
+        # One value has no variance, and would pull the running one towards zero.
+        share = jnp.where(count > 1, self.momentum, 0)
+        unbiased = variance * count / jnp.maximum(count - 1, 1)
+        self.mean[...] += share * (mean - self.mean[...])
+        self.variance[...] += share * (unbiased - self.variance[...])
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
