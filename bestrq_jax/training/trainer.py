@@ -55,7 +55,8 @@ def train(
         if stage := task_code.preparation_class(config.task):
             cluster.from_leader("made", lambda: prepare_run(request, run, stage(config), command))
             return True
-        task = _build(request, run)
+        # JAX starts in all processes together, so before the leader computes anything alone.
+        task, devices = _build(request, run), Devices()
         if config.get("lm") and not cluster.from_leader(
             "saved", Checkpoints(run.checkpoints).steps
         ):
@@ -64,7 +65,7 @@ def train(
         newest = cluster.from_leader("newest", lambda: _establish(request, run, task, command))
         if not run.meta_file.exists():
             raise UserError(f"this host cannot see {run.path}. Use a --workdir that all share.")
-        steps = Steps(task, config, Devices())
+        steps = Steps(task, config, devices)
         saved = newest and Progress(*newest)
         return _carry_on(run, config, steps, saved, stop or StopRequest(), review)
 
