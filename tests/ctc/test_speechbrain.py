@@ -9,7 +9,6 @@ from bestrq_jax.training.config import read_config
 from bestrq_jax.training.exporting import export_run
 from bestrq_jax.training.importing import import_run
 from tests.ctc.tones import rows_of, train_ctc
-from tests.support import assert_same_weights
 
 
 def assert_encoder_asr_agrees(run, tones, out):
@@ -30,19 +29,17 @@ def assert_encoder_asr_agrees(run, tones, out):
 
 def assert_imports_whole(run, out, tmp_path):
     import_run(out, read_config("ctc"), tmp_path / "back")
-    assert_same_weights(run, tmp_path / "back")
     ours, back = bestrq_jax.load(run), bestrq_jax.load(tmp_path / "back")
     assert (back.tokenizer, back.can_stream) == (ours.tokenizer, ours.can_stream)
+    for name, value in ours.saved.weights.items():
+        # An export freezes the statistics by their count.
+        if name != "encoder.normaliser.frames":
+            np.testing.assert_array_equal(back.saved.weights[name], value)
 
 
 def test_characters_go_to_encoder_asr_and_back(ctc_run, tones, tmp_path):
     assert_encoder_asr_agrees(ctc_run, tones, tmp_path / "out")
-    import_run(tmp_path / "out", read_config("ctc"), tmp_path / "back")
-    ours, back = bestrq_jax.load(ctc_run), bestrq_jax.load(tmp_path / "back")
-    assert back.tokenizer == ours.tokenizer and back.can_stream
-    for name, value in ours.saved.weights.items():
-        if name != "encoder.normaliser.frames":
-            np.testing.assert_array_equal(back.saved.weights[name], value)
+    assert_imports_whole(ctc_run, tmp_path / "out", tmp_path)
     with pytest.raises(UserError, match="init_from"):
         train_ctc(tmp_path / "back", tones)
 

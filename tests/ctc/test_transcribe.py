@@ -1,6 +1,5 @@
 import io
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -171,7 +170,8 @@ def test_words_are_printed_while_the_pipe_is_open(ctc_run, audio):
         watchdog = threading.Timer(120, process.kill)
         watchdog.start()
         wave = encoded(audio, "WAV")
-        os.write(process.stdin.fileno(), wave[:70_000])
+        process.stdin.write(wave[:70_000])
+        process.stdin.flush()
         early = process.stdout.read(6)
         process.stdin.write(wave[70_000:])
         process.stdin.close()
