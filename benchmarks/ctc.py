@@ -92,6 +92,8 @@ def peer_transcription(export: Path, paths: Sequence[Path], *, check: bool = Tru
     from speechbrain.inference.ASR import EncoderASR
 
     peer = EncoderASR.from_hparams(str(export))
+    # A searcher is a submodule, whose place a function cannot take.
+    del peer.decoding_function
     peer.decoding_function = peer.hparams.decoding_function = partial(ctc_greedy_decode, blank_id=0)
     budgets = iter([0] * check)
 
