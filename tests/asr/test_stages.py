@@ -33,6 +33,8 @@ from tests.asr.stages import TINY_DECODER, train_asr, train_lm, train_tokenizer
 from tests.ctc.tones import rows_of, sing
 from tests.support import assert_same_weights, last_weights, logged
 
+pytestmark = pytest.mark.slow
+
 TEXT = "THE CAT\nSAT, ON\nTHE É MAT\n"
 
 
@@ -161,7 +163,6 @@ def test_settings_out_of_range_are_refused(recogniser, options, message):
         recogniser.transcribe(np.zeros(800, np.float32), **options)
 
 
-@pytest.mark.slow
 def test_a_long_recording_is_cut_at_its_pauses_and_keeps_its_times(recogniser, tones):
     rng, texts = np.random.default_rng(0), rows_of(tones / "test.csv")[1][1:]
     audio = rng.normal(0, 0.003, 48000 * len(texts))
@@ -174,7 +175,6 @@ def test_a_long_recording_is_cut_at_its_pauses_and_keeps_its_times(recogniser, t
     assert best.text == whole != second.text and second.score < best.score
 
 
-@pytest.mark.slow
 def test_a_decoder_that_never_ends_stops_at_its_own_limit_and_is_flagged(
     recogniser, tones, monkeypatch, capsys
 ):
@@ -314,7 +314,6 @@ def test_only_a_name_goes_to_hugging_face_and_only_for_the_files_needed(
     assert hub.folder_of("hf://someone/model", []) == tmp_path / "out"
 
 
-@pytest.mark.slow
 def test_a_transcript_and_its_score_are_the_same_alone_and_beside_thirty_seconds(recogniser, tones):
     audio, options = soundfile.read(tones / "test1.flac")[0], {"nbest": 2, "window_seconds": 30}
     alone = recogniser.transcribe(audio, **options)
@@ -325,7 +324,6 @@ def test_a_transcript_and_its_score_are_the_same_alone_and_beside_thirty_seconds
     assert beside.alternatives[0].score == pytest.approx(alone.alternatives[0].score, abs=1e-5)
 
 
-@pytest.mark.slow
 def test_evaluate_takes_flags_and_counts_what_never_ended(asr_run, lm_run, tones, capsys):
     flags = [f"--lm={lm_run}", "--ctc-weight=0", "--max-shift=1", "--coverage-weight=0"]
     main(["evaluate", str(asr_run), str(tones / "test.csv"), *flags])
@@ -335,7 +333,6 @@ def test_evaluate_takes_flags_and_counts_what_never_ended(asr_run, lm_run, tones
     assert details.read_text().count("never ended") == scores["unfinished"] > 0
 
 
-@pytest.mark.slow
 def test_the_recogniser_resumes_exactly_after_its_language_model_is_gone(
     asr_run, lm_run, tones, tmp_path
 ):
@@ -345,7 +342,6 @@ def test_the_recogniser_resumes_exactly_after_its_language_model_is_gone(
     assert_same_weights(train_asr(tmp_path / "run", tones, values), asr_run)
 
 
-@pytest.mark.slow
 def test_a_pretrained_conformer_is_the_encoder_in_speechbrain_too(tiny_run, tones, tmp_path):
     run = train_asr(tmp_path / "run", tones, {"init_from": tiny_run}, TINY_DECODER)
     ours, pretrained = bestrq_jax.load(run), open_saved(tiny_run).weights

@@ -15,6 +15,8 @@ from tests.cluster.hosts import (
 )
 from tests.support import bestrq, logged
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory, job, start_pair):
@@ -70,7 +72,6 @@ def test_a_run_of_two_processes_resumes_on_one(tmp_path, job, pair, alone):
     assert_follows(workdir, alone, saved_steps(alone)[-1])
 
 
-@pytest.mark.slow
 def test_it_resumes_on_four_devices_and_from_those_on_one(tmp_path, job, pair, alone):
     workdir = cut_back(pair.workdir, tmp_path / "run", 40)
     result = bestrq(*job.words(workdir, {"train.steps": 44}), env=quick(JAX_NUM_CPU_DEVICES="4"))
@@ -82,7 +83,6 @@ def test_it_resumes_on_four_devices_and_from_those_on_one(tmp_path, job, pair, a
     assert_follows(job.train(workdir), alone, saved_steps(alone)[-1])
 
 
-@pytest.mark.slow
 def test_a_signal_to_one_saves_a_sharded_run_that_one_process_resumes(
     tmp_path, job, start_pair, alone
 ):
@@ -91,7 +91,6 @@ def test_a_signal_to_one_saves_a_sharded_run_that_one_process_resumes(
     assert_follows(job.train(tmp_path, {"train.steps": 10}), alone, 10)
 
 
-@pytest.mark.slow
 @needs("ip", "nsenter", root=True)
 def test_two_network_namespaces_give_the_losses_of_one_process(tmp_path, job, start, alone):
     # Namespaces without names, which vanish with the processes that hold them.
