@@ -18,7 +18,7 @@ from bestrq_jax.errors import UserError
 from bestrq_jax.inference.batching import ACCELERATOR_BATCH_SECONDS
 from bestrq_jax.inference.clips import ArrayClip, Audio, FileClip, Inputs, gather, gather_named
 from bestrq_jax.inference.enhancing import Blocks, Enhancing
-from bestrq_jax.inference.loading import Loaded, Written, output_folder
+from bestrq_jax.inference.loading import Loaded, Written, output_folder, write_each
 from bestrq_jax.inference.recordings import Recording, has_channels_first, of_array, of_file
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
@@ -91,25 +91,14 @@ class SpeechEnhancer(Loaded):
         sources = [Path(source).expanduser() for source in given]
         sources += [clip.utterance.path for clip in inputs.clips if isinstance(clip, FileClip)]
         _refuse_losses(paths, sources, overwrite)
-        recordings, files = _files(inputs, channel), {}
-        for index, blocks in enhancing(recordings):
+        recordings = _files(inputs, channel)
+
+        def write(index: int, blocks: Any) -> None:
             path, header = paths[index], recordings[index].header
-            try:
-                with atomic(path) as unfinished:
-                    write_wav(unfinished, _watched(blocks, path, pcm16), header, pcm16=pcm16)
-                files[index] = path
-            except BadAudio as error:
-                inputs.leave_out(error)
-            except OSError as error:
-                raise UserError(
-                    f"cannot write {path}: {error.strerror or error}. The {len(files):,} files"
-                    " before it are whole."
-                ) from error
-        return Written(
-            [files[index] for index in sorted(files)],
-            sum(inputs.clips[index].samples for index in files) / SAMPLE_RATE,
-            inputs.left_out + len(inputs.clips) - len(files),
-        )
+            with atomic(path) as unfinished:
+                write_wav(unfinished, _watched(blocks, path, pcm16), header, pcm16=pcm16)
+
+        return write_each(inputs, paths, enhancing(recordings), write)
 
     def _enhancing(self, batch_seconds: float | None) -> Enhancing:
         if batch_seconds is None:

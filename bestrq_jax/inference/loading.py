@@ -2,10 +2,13 @@
 
 import os
 import pkgutil
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.errors import UserError
+from bestrq_jax.inference.clips import Inputs
 from bestrq_jax.training.devices import DTYPES
 from bestrq_jax.training.saved import Saved, open_saved
 
@@ -60,3 +63,29 @@ def output_folder(out: str | os.PathLike[str]) -> Path:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder for the outputs.")
     return folder
+
+
+def write_each(
+    inputs: Inputs,
+    paths: Sequence[Path],
+    results: Iterable[tuple[int, Any]],
+    write: Callable[[int, Any], None],
+) -> Written:
+    """Has `write` put each clip's result at its path, and leaves out those that cannot be read."""
+    done = []
+    for index, result in results:
+        try:
+            write(index, result)
+            done.append(index)
+        except BadAudio as error:
+            inputs.leave_out(error)
+        except OSError as error:
+            raise UserError(
+                f"cannot write {paths[index]}: {error.strerror or error}. The {len(done):,} files"
+                " before it are whole."
+            ) from error
+    return Written(
+        [paths[index] for index in sorted(done)],
+        sum(inputs.clips[index].samples for index in done) / SAMPLE_RATE,
+        inputs.left_out + len(inputs.clips) - len(done),
+    )

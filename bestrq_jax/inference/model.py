@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
+from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.console import warn
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.adapting import adaptation_command
 from bestrq_jax.inference.clips import Audio, gather, gather_named
 from bestrq_jax.inference.embedding import Embedder
 from bestrq_jax.inference.encoder import CompiledEncoder
-from bestrq_jax.inference.loading import Loaded, Written, output_folder
+from bestrq_jax.inference.loading import Loaded, Written, output_folder, write_each
 from bestrq_jax.inference.npy import write_npy
 from bestrq_jax.inference.streaming import Stream
 from bestrq_jax.inference.view import Chunking, Layer, Layers
@@ -67,24 +67,12 @@ class Embedding(Loaded):
         folder = output_folder(out)
         inputs = gather_named(audio, channel=channel, root=root)
         assert inputs.names is not None
-        files = {}
-        for index, blocks in embedder(inputs.clips):
-            path = folder / f"{inputs.names[index]}.npy"
-            try:
-                write_npy(path, embedder.shape(inputs.clips[index]), blocks)
-                files[index] = path
-            except BadAudio as error:
-                inputs.leave_out(error)
-            except OSError as error:
-                raise UserError(
-                    f"cannot write {path}: {error.strerror or error}. The {len(files):,} files"
-                    " before it are whole."
-                ) from error
-        return Written(
-            [files[index] for index in sorted(files)],
-            sum(inputs.clips[index].samples for index in files) / SAMPLE_RATE,
-            inputs.left_out + len(inputs.clips) - len(files),
-        )
+        paths = [folder / f"{name}.npy" for name in inputs.names]
+
+        def write(index: int, blocks: Any) -> None:
+            write_npy(paths[index], embedder.shape(inputs.clips[index]), blocks)
+
+        return write_each(inputs, paths, embedder(inputs.clips), write)
 
     def _stream_chunking(self, chunk_size: int, left_chunks: int) -> Chunking:
         if not self.can_stream:
