@@ -43,6 +43,7 @@ def get_config() -> ConfigDict:
     model.label_smoothing = 0.1
     model.ctc_weight = 0.5  # CTC's share of the loss,
     model.ctc_epochs = 5  # in so many first epochs.
+    model.blank_share = 0.0  # Above 0, the probability that CTC's blank starts at.
 
     augment = config.augment
     augment.keep_originals = augment.pick = True
@@ -100,6 +101,9 @@ PRESETS = {
     "small": {
         **_QUICK,
         "data.buckets": 3,
+        "model.tokens": "unigram",
+        "model.vocabulary": 100,
+        "model.blank_share": 0.9,
         "model.conv_channels": (16, 32),
         "model.rnn_layers": 2,
         "model.rnn_width": 128,
@@ -108,19 +112,19 @@ PRESETS = {
         "model.attention_width": 64,
         "model.dropout": 0.1,
         "augment.speed": True,
-        "augment.speeds": (92, 96, 100, 104, 108),
+        "augment.speeds": (90, 95, 100, 105, 110),
         "augment.time_drop": True,
-        "augment.time_drop_count": (0, 2),
-        "augment.time_drop_frames": (1, 10),
+        "augment.time_drop_count": (1, 3),
+        "augment.time_drop_frames": (1, 14),
         "augment.freq_drop": True,
-        "augment.freq_drop_count": (1, 2),
-        "augment.freq_drop_bins": (1, 6),
+        "augment.freq_drop_count": (2, 2),
+        "augment.freq_drop_bins": (1, 9),
         "train.rows_per_update": None,
         "train.seconds_per_update": 20.0,
         "train.steps": 4000,
         "train.decay_steps": 4000,
-        "train.warmup_steps": 100,
-        "train.learning_rate": 2.5e-3,
+        "train.warmup_steps": 300,
+        "train.learning_rate": 2e-3,
         "train.weight_decay": 0.05,
         "train.eval_every": 500,
     },

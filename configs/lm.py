@@ -51,6 +51,8 @@ PRESETS = {
     "small": {
         **_QUICK,
         "data.buckets": 3,
+        "model.tokens": "unigram",
+        "model.vocabulary": 100,
         "model.width": 192,
         "model.dropout": 0.2,
         "train.steps": 10_000,

@@ -23,7 +23,6 @@ def get_config() -> ConfigDict:
 
 
 PRESETS = {
-    # With an hour of speech, a recogniser learns characters much sooner than pieces.
-    "small": {"model.tokens": "characters"},
+    "small": {"model.vocabulary": 100},  # For a few hours of speech or less.
     "demo": {"model.tokens": "unigram", "model.vocabulary": 64},
 }

@@ -16,6 +16,12 @@ from bestrq_jax.models.hashing import Seed, dropout, fold
 from bestrq_jax.models.layers import Initialiser, LayerNorm, Linear
 
 
+def start_at_blank(output: Linear, share: float) -> None:
+    """Gives the blank about that probability, or the first updates bend the whole encoder to it."""
+    if share and (bias := output.bias) is not None:
+        bias[...] = bias[...].at[0].set(math.log((bias.size - 1) * share / (1 - share)))
+
+
 class Head(nnx.Module):
     def __init__(
         self,
@@ -36,11 +42,7 @@ class Head(nnx.Module):
         )
         self.norms = nnx.List(LayerNorm(width) for _ in range(layers))
         self.output = Linear(width, tokens, xavier=False, dtype=dtype, init=init)
-        if blank_share and (bias := self.output.bias) is not None:
-            # Otherwise the first updates bend the whole encoder towards the blank.
-            bias[...] = (
-                bias[...].at[0].set(math.log((tokens - 1) * blank_share / (1 - blank_share)))
-            )
+        start_at_blank(self.output, blank_share)
 
     def __call__(
         self, x: Float[Array, "*frames inputs"], seed: Seed | None = None
