@@ -54,6 +54,7 @@ def base_config() -> ConfigDict:
     train.max_skipped = 50  # This many non-finite updates in a row stop the run.
     train.shard = False  # Splits parameters and optimiser state over the devices.
     train.remat = False  # Recomputes each Conformer layer in the backward pass, to save memory.
+    train.fused_attention = False  # A Pallas kernel, on a GPU. See docs/tuning.md first.
     train.deterministic = False  # Makes a GPU repeat its results bit for bit, at some cost.
     train.log_every = 100
     train.eval_every = placeholder(int)  # By default, each epoch. Validating also saves.
@@ -70,6 +71,8 @@ def add_conformer(model: ConfigDict) -> None:
     model.floor = "peak"  # 80 dB below the utterance's "peak", or "fixed" at -80 dB.
     model.normalisation = "utterance"  # Or "fixed", by the statistics of the corpus.
     model.conv_channels = (128, 32)
+    model.subsampling = 4  # Feature frames to an encoder frame. Or 8.
+    model.positions = "relative"  # Transformer-XL's terms. Or "rotary".
     model.layers = 12
     model.width = 576
     model.heads = 8
@@ -82,7 +85,7 @@ def add_chunks(model: ConfigDict, probability: float | None) -> None:
     """Training in chunks, which lets an encoder stream."""
     model.chunk_probability = placeholder(float)
     model.chunk_probability = probability
-    model.min_chunk_size = 8  # In encoder frames of 40 ms.
+    model.min_chunk_size = 8  # In encoder frames.
     model.max_chunk_size = 32
     model.left_limit_probability = 0.75
     model.min_left_chunks = 2

@@ -30,9 +30,20 @@ class Filterbank:
     window: int = 400
     hop: int = 160
     fixed_floor: bool = False
+    subsampling: int = 4
+    """The feature frames that an encoder makes one frame of."""
+
+    @property
+    def stride(self) -> int:
+        """The samples from one encoder frame to the next."""
+        return self.subsampling * self.hop
 
     def frames(self, samples: Count) -> Count:
         return samples // self.hop + 1
+
+    def encoded(self, frames: Count) -> Count:
+        """The encoder frames that so many feature frames give."""
+        return (frames + self.subsampling - 1) // self.subsampling
 
     def __call__(
         self, audio: Float[Array, "batch samples"], samples: Int[Array, " batch"]

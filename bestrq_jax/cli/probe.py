@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--updates", type=int, default=3000, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the probe and the random encoder")
+    parser.add_argument(
+        "--no-baselines", action="store_true", help="only the pretrained features, to compare runs"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -35,5 +38,6 @@ def run(args: argparse.Namespace) -> None:
             steps=args.updates,
             seed=args.seed,
             precision=args.precision,
+            baselines=not args.no_baselines,
         )
     print(json.dumps(result))

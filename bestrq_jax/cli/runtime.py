@@ -1,6 +1,8 @@
 """Settings for the whole process. Commands make them; importing the package never does."""
 
+import atexit
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -22,6 +24,9 @@ def keep_freed_memory() -> None:
 def prepare_process(*, training: bool = False, deterministic: bool = False) -> None:
     """Call it before JAX is imported."""
     keep_freed_memory()
+    # Full collections walk JAX's million objects: a second of a short command, half of it at exit.
+    gc.set_threshold(2000, 10, 100)
+    atexit.register(gc.freeze)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bestrq_jax")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: %(default)s",
     )
     parser.add_argument("--workdir", help="the run's directory; default: runs/<config>-<presets>")
+    parser.add_argument(
+        "--profile", action="store_true", help="write a trace of five updates into the run"
+    )
     several = parser.add_argument_group(
         "several processes", "Under srun and mpirun, these are read from the environment."
     )
@@ -60,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         prepare_process(training=True, deterministic=request.config.train.deterministic)
         workdir = Path(args.workdir or request.default_workdir)
         command = f"{_PROGRAM} {shlex.join(args.words[1:])}"
-        work = partial(_train, request, workdir, command, stop)
+        work = partial(_train, request, workdir, command, stop, args.profile)
         if membership:
             # Before joining: a second process of some rank would bring the live run down.
             Run(workdir).refuse_if_live()
@@ -78,11 +81,11 @@ def run(args: argparse.Namespace) -> None:
         say(f"  {_PROGRAM} --config {file}{small} --config.data.train={source}")
 
 
-def _train(request: Request, workdir: Path, command: str, stop: StopRequest) -> int:
+def _train(request: Request, workdir: Path, command: str, stop: StopRequest, profile: bool) -> int:
     """Returns the exit status."""
     from bestrq_jax.training.trainer import train
 
-    return 0 if train(request, workdir, command=command, stop=stop) else STOPPED
+    return 0 if train(request, workdir, command=command, stop=stop, profile=profile) else STOPPED
 
 
 def demo_request(spec: str, request: Request, overrides: dict[str, str]) -> Request:

@@ -21,7 +21,6 @@ from bestrq_jax.inference.clips import Clip
 from bestrq_jax.inference.recogniser import Recogniser
 from bestrq_jax.inference.transcripts import Alternative, Transcript, Word
 from bestrq_jax.models import rnn_lm
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.seq2seq import Search
 from bestrq_jax.models.weights import Weights
@@ -46,7 +45,7 @@ class AttentionRecogniser(Recogniser):
         super().__init__(saved)
         task = self._task({})
         self.tokenizer: Tokenizer = task.tokenizer
-        self._stride = SUBSAMPLING * task.filterbank.hop
+        self._stride = task.filterbank.stride
         self.frame_seconds = self._stride / SAMPLE_RATE
         trained = (asr_lengths.longest_trained(saved.run.assets) or math.inf) / SAMPLE_RATE
         self.window_seconds = float(np.clip(_BEYOND_TRAINING * trained, 1, _USUAL_WINDOW_SECONDS))

@@ -11,7 +11,6 @@ from bestrq_jax.errors import UserError
 from bestrq_jax.inference.view import Chunking, Layers
 from bestrq_jax.models.conformer import Chunks
 from bestrq_jax.models.encoder import SpeechEncoder, StreamState
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.training.saved import Saved
@@ -28,7 +27,7 @@ class CompiledEncoder:
         if head:
             frame = jax.ShapeDtypeStruct((1, self.width), jnp.float32)
             self.width = jax.eval_shape(head, saved.model(), frame).shape[-1]
-        self.stride = SUBSAMPLING * self.module.filterbank.hop
+        self.stride = self.module.filterbank.stride
         self._skeleton, self._weights = saved.skeleton, saved.weights
         # The weights are arguments: as constants, they would be copied into every compilation.
         self._encode = jit(self._trace_encode, static_argnames="layers")

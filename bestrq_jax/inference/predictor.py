@@ -9,7 +9,6 @@ from bestrq_jax.errors import UserError
 from bestrq_jax.inference.batching import run_batches
 from bestrq_jax.inference.clips import Audio, gather
 from bestrq_jax.inference.loading import Loaded
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.tasks.supervised import Supervised
@@ -49,7 +48,7 @@ class Predictor(Loaded):
         results = run_batches(
             lambda audio, samples: self._forward(self.saved.weights, audio, samples),
             inputs.clips,
-            stride=SUBSAMPLING * self._task.filterbank.hop,
+            stride=self._task.filterbank.stride,
         )
         answers = {}
         for index, result in results:

@@ -23,7 +23,6 @@ from bestrq_jax.inference.encoder import CompiledEncoder
 from bestrq_jax.inference.probe_fitting import Examples
 from bestrq_jax.inference.view import Layers
 from bestrq_jax.inference.windows import WINDOW_SECONDS
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import weights_of
 from bestrq_jax.training.devices import DTYPES, resolve_precision
@@ -44,6 +43,7 @@ def probe(
     steps: int = 3000,
     seed: int = 0,
     precision: str = "auto",
+    baselines: bool = True,
 ) -> dict[str, Any]:
     """The error with each kind of feature. Of more than `hours`, each side gives a fixed sample."""
     if not (steps > 0 and 0 <= seed < 2**32 and (hours is None or hours > 0)):
@@ -55,13 +55,11 @@ def probe(
     if not by_frame:
         _check_classes(corpora[0], corpora[1], target)
     every_layer: dict[str, Any] = {"chunking": None, "layers": Layers(None, encoder.depth)}
-    kinds: dict[str, Compute] = {
-        "pretrained": partial(encoder.encode, **every_layer),
-        "random": partial(
-            CompiledEncoder(_untrained(saved, seed, precision)).encode, **every_layer
-        ),
-        "filterbank": jit(partial(_stacked_filterbanks, encoder)),
-    }
+    kinds: dict[str, Compute] = {"pretrained": partial(encoder.encode, **every_layer)}
+    if baselines:
+        untrained = CompiledEncoder(_untrained(saved, seed, precision))
+        kinds["random"] = partial(untrained.encode, **every_layer)
+        kinds["filterbank"] = jit(partial(_stacked_filterbanks, encoder))
     fit = probe_fitting.probe_transcripts if by_frame else probe_fitting.probe_labels
     found, channel = {}, saved.config.data.channel
     for kind, compute in kinds.items():
@@ -115,8 +113,9 @@ def _stacked_filterbanks(
     encoder: CompiledEncoder, audio: jax.Array, samples: jax.Array
 ) -> jax.Array:
     """One layer, at the encoder's frame rate. Normalising would remove the speaker and channel."""
-    decibels = encoder.module.filterbank(audio, samples)
-    return jnp.reshape(decibels, (len(audio), 1, decibels.shape[1] // SUBSAMPLING, -1))
+    filterbank = encoder.module.filterbank
+    decibels = filterbank(audio, samples)
+    return jnp.reshape(decibels, (len(audio), 1, -1, filterbank.subsampling * filterbank.mels))
 
 
 def _examples(

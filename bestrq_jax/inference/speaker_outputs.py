@@ -15,7 +15,6 @@ from bestrq_jax.console import progress
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.batching import ACCELERATOR_BATCH_SECONDS, CPU_BATCH_SECONDS, run_batches
 from bestrq_jax.inference.clips import Clip, Inputs
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.tasks.encoders import filterbank_of
@@ -33,7 +32,7 @@ class Outputs(NamedTuple):
 class Listener:
     def __init__(self, saved: Saved) -> None:
         self.saved, self._compute = saved, jit(self._trace)
-        self._stride = SUBSAMPLING * filterbank_of(saved.config).hop
+        self._stride = filterbank_of(saved.config).stride
 
     def __call__(
         self,

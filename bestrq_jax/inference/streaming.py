@@ -8,8 +8,6 @@ from bestrq_jax.audio.reading import SAMPLE_RATE, to_model_audio
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.encoder import CompiledEncoder
 from bestrq_jax.inference.view import Chunking, Layers
-from bestrq_jax.models.encoder import encoder_frames
-from bestrq_jax.models.front_end import SUBSAMPLING
 
 LONGEST_CHUNK, LONGEST_PAST = 2**10, 2**14
 """In encoder frames. The scores of both together take a gigabyte at the recipe's size."""
@@ -38,7 +36,7 @@ class Stream:
             self._resampler = soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1, dtype="float32")
         self._encoder, self._layers = encoder, layers
         self._filterbank = filterbank = encoder.module.filterbank
-        self._chunk_frames = SUBSAMPLING * chunking.size
+        self._chunk_frames = filterbank.subsampling * chunking.size
         self._advance = self._chunk_frames * filterbank.hop
         self._span = self._advance + max(0, filterbank.window - filterbank.hop)
         # Windows are centred, so the first one begins before the audio does.
@@ -93,7 +91,7 @@ class Stream:
         audio, self._buffer = self._buffer[: self._span], self._buffer[self._advance :]
         encoded, self._state = self._encoder.step(audio, frames, self._state, layers=self._layers)
         self._encoded_frames += frames
-        return np.asarray(encoded)[..., : encoder_frames(frames), :]
+        return np.asarray(encoded)[..., : self._filterbank.encoded(frames), :]
 
     def _join(self, chunks: list[np.ndarray]) -> np.ndarray:
         none = np.zeros(self._layers.shape(0, self._encoder.width), np.float32)

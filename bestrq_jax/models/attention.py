@@ -1,4 +1,4 @@
-"""Self-attention with Transformer-XL's position terms, over unsigned distances."""
+"""Self-attention with Transformer-XL's terms over unsigned distances, or with rotary positions."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from bestrq_jax.models.layers import KEPT, Initialiser, Linear
 from bestrq_jax.models.primitives import matmul
 
 # Finite, so that a padded frame that sees nothing stays finite too.
-_HIDDEN = -1e30
+HIDDEN = -1e30
 
 
 class Memory(NamedTuple):
@@ -35,22 +35,32 @@ def sinusoids(distances: int, width: int) -> Float[Array, "distances width"]:
     return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(distances, width)
 
 
-class RelativeAttention(nnx.Module):
+class Attention(nnx.Module):
     def __init__(
-        self, width: int, heads: int, *, dropout: float, dtype: DTypeLike, init: Initialiser
+        self,
+        width: int,
+        heads: int,
+        *,
+        dropout: float,
+        rotary: bool,
+        fused: bool,
+        dtype: DTypeLike,
+        init: Initialiser,
     ) -> None:
         size = width // heads
         self.heads, self.dropout, self.dtype = heads, dropout, dtype
+        self.rotary, self.fused = rotary, fused
         self.qkv = Linear(width, 3 * width, bias=False, dtype=dtype, init=init)
-        self.position = Linear(width, width, bias=False, dtype=dtype, init=init)
-        self.content_bias = init.xavier_normal((heads, size), heads + size)
-        self.position_bias = init.xavier_normal((heads, size), heads + size)
+        if not rotary:
+            self.position = Linear(width, width, bias=False, dtype=dtype, init=init)
+            self.content_bias = init.xavier_normal((heads, size), heads + size)
+            self.position_bias = init.xavier_normal((heads, size), heads + size)
         self.output = Linear(width, width, dtype=dtype, init=init)
 
     def __call__(
         self,
         x: Float[Array, "batch query width"],
-        distances: Float[Array, "key width"],
+        distances: Float[Array, "key sinusoids"],
         visible: Bool[Array, "batch query key"],
         seed: Seed | None,
         memory: Memory | None,
@@ -65,13 +75,21 @@ class RelativeAttention(nnx.Module):
             values = jnp.concatenate([memory.values, values], axis=2)
             memory = Memory(keys[:, :, time:], values[:, :, time:])
 
-        # The recipe scales by the model's width, not by a head's.
-        scale = 1 / math.sqrt(width)
-        content = (queries + self.content_bias[...][:, None, None]) * scale
-        position = (queries + self.position_bias[...][:, None, None]) * scale
-        scores = matmul(content, keys.mT, self.dtype) + self._position_scores(position, distances)
-        weights = _softmax(jnp.where(visible, scores, _HIDDEN))
-        mixed = matmul(dropout(weights, self.dropout, seed), values, self.dtype)
+        if self.rotary:
+            # Only differences of angles matter, so a stream counts from its memory's start.
+            queries = rotate(queries, distances[-time:]) / math.sqrt(queries.shape[-1])
+            keys, bias = rotate(keys, distances), None
+        else:
+            # The recipe scales by the model's width, not by a head's.
+            queries, position = (
+                (queries + each[...][:, None, None]) * (1 / math.sqrt(width))
+                for each in (self.content_bias, self.position_bias)
+            )
+            bias = self._position_scores(position, distances)
+        mix = attend
+        if self.fused:
+            from bestrq_jax.models.fused_attention import attend as mix
+        mixed = mix(queries, keys, values, bias, visible, seed, self.dropout, self.dtype)
         mixed = checkpoint_name(mixed.transpose(1, 2, 0, 3).reshape(x.shape), KEPT)
         return self.output(mixed), memory
 
@@ -84,6 +102,29 @@ class RelativeAttention(nnx.Module):
         scores = matmul(queries.reshape(heads, -1, size), by_distance, self.dtype)
         scores = scores.reshape(heads, batch, time, keys)
         return by_key_square(scores) if keys == time else by_key(scores)
+
+
+def attend(
+    queries: Float[Array, "heads batch query size"],
+    keys: Float[Array, "heads batch key size"],
+    values: Float[Array, "heads batch key size"],
+    bias: Float[Array, "heads batch query key"] | None,
+    visible: Bool[Array, "batch #query key"],
+    seed: Seed | None,
+    rate: float,
+    dtype: DTypeLike,
+) -> Float[Array, "heads batch query size"]:
+    scores = matmul(queries, keys.mT, dtype)
+    weights = _softmax(jnp.where(visible, scores if bias is None else scores + bias, HIDDEN))
+    return matmul(dropout(weights, rate, seed), values, dtype)
+
+
+def rotate(
+    x: Float[Array, "... time size"], sinusoids: Float[Array, "time size"]
+) -> Float[Array, "... time size"]:
+    """Turns each element of the first half, with its partner in the second, by a frame's angle."""
+    (first, second), sin, cos = jnp.split(x, 2, axis=-1), sinusoids[:, ::2], sinusoids[:, 1::2]
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
 
 def by_key(scores: Float[Array, "... query distance"]) -> Float[Array, "... query key"]:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from bestrq_jax.audio.features import length_mask
-from bestrq_jax.models.attention import Memory, RelativeAttention, sinusoids
+from bestrq_jax.models.attention import Attention, Memory, sinusoids
 from bestrq_jax.models.depthwise import depthwise_conv
 from bestrq_jax.models.hashing import Seed, dropout, fold, random_bits
 from bestrq_jax.models.layers import KEPT, Initialiser, LayerNorm, Linear
@@ -113,12 +113,16 @@ class ConformerLayer(nnx.Module):
         ffn: int,
         kernel: int,
         dropout: float,
+        rotary: bool,
+        fused: bool,
         dtype: DTypeLike,
         init: Initialiser,
     ) -> None:
         self.first_ffn = FeedForward(width, ffn, dropout=dropout, dtype=dtype, init=init)
         self.attention_norm = LayerNorm(width)
-        self.attention = RelativeAttention(width, heads, dropout=dropout, dtype=dtype, init=init)
+        self.attention = Attention(
+            width, heads, dropout=dropout, rotary=rotary, fused=fused, dtype=dtype, init=init
+        )
         self.convolution = Convolution(width, kernel, dropout=dropout, dtype=dtype, init=init)
         self.second_ffn = FeedForward(width, ffn, dropout=dropout, dtype=dtype, init=init)
         self.norm = LayerNorm(width)
@@ -155,16 +159,27 @@ class Conformer(nnx.Module):
         ffn: int,
         kernel: int,
         dropout: float,
+        rotary: bool,
         remat: bool,
+        fused: bool,
         dtype: DTypeLike,
         init: Initialiser,
     ) -> None:
         def layer(seed: Seed) -> ConformerLayer:
-            sizes = {"width": width, "heads": heads, "ffn": ffn, "kernel": kernel}
-            return ConformerLayer(**sizes, dropout=dropout, dtype=dtype, init=Initialiser(seed))
+            return ConformerLayer(
+                width=width,
+                heads=heads,
+                ffn=ffn,
+                kernel=kernel,
+                dropout=dropout,
+                rotary=rotary,
+                fused=fused,
+                dtype=dtype,
+                init=Initialiser(seed),
+            )
 
         self.depth, self.width, self.heads, self.kernel = layers, width, heads, kernel
-        self.remat = remat
+        self.remat, self.position_width = remat, width // heads if rotary else width
         self.layers = jax.vmap(layer)(random_bits(init.seed(), (layers,)))
         self.norm = LayerNorm(width, epsilon=1e-6)
 
@@ -179,7 +194,7 @@ class Conformer(nnx.Module):
         all_layers: bool = False,
     ) -> tuple[Array, LayerState | None]:
         """With `all_layers`, the input and each layer's output are stacked on a first axis."""
-        distances = sinusoids(context.visible.shape[-1], self.width)
+        distances = sinusoids(context.visible.shape[-1], self.position_width)
         kept = () if self.remat else (KEPT,)
 
         def advance(x: Array, each: tuple) -> tuple[Array, tuple[Array | None, LayerState | None]]:

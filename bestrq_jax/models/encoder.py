@@ -1,4 +1,4 @@
-"""The speech encoder: from a waveform to one vector for every four feature frames."""
+"""The speech encoder: from a waveform to one vector for every four or eight feature frames."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from bestrq_jax.audio.features import Count, Filterbank
+from bestrq_jax.audio.features import Filterbank, length_mask
 from bestrq_jax.audio.normalisation import Normaliser
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.errors import UserError
@@ -29,13 +29,11 @@ class StreamState(NamedTuple):
     remembered: Int[Array, ""]
 
 
-def encoder_frames(feature_frames: Count) -> Count:
-    return (feature_frames + SUBSAMPLING - 1) // SUBSAMPLING
-
-
-def make_filterbank(*, mels: int, window_ms: float, hop_ms: float, floor: str) -> Filterbank:
+def make_filterbank(
+    *, mels: int, window_ms: float, hop_ms: float, floor: str, subsampling: int = SUBSAMPLING
+) -> Filterbank:
     window, hop = (round(ms * SAMPLE_RATE / 1000) for ms in (window_ms, hop_ms))
-    return Filterbank(mels, window, hop, fixed_floor=floor == "fixed")
+    return Filterbank(mels, window, hop, fixed_floor=floor == "fixed", subsampling=subsampling)
 
 
 class SpeechEncoder(nnx.Module):
@@ -54,20 +52,24 @@ class SpeechEncoder(nnx.Module):
         ffn: int,
         kernel: int,
         dropout: float,
+        subsampling: int = SUBSAMPLING,
+        positions: str = "relative",
         remat: bool,
+        fused: bool = False,
         dtype: DTypeLike,
         init: Initialiser,
     ) -> None:
         check_sizes(mels, width, heads, kernel)
         self.dropout = dropout
         self.filterbank = make_filterbank(
-            mels=mels, window_ms=window_ms, hop_ms=hop_ms, floor=floor
+            mels=mels, window_ms=window_ms, hop_ms=hop_ms, floor=floor, subsampling=subsampling
         )
         self.normaliser = Normaliser(mels, fixed=normalisation == "fixed")
         self.front_end = FrontEnd(
             mels=mels, channels=conv_channels, dropout=dropout, dtype=dtype, init=init
         )
-        self.projection = Linear(self.front_end.outputs, width, dtype=dtype, init=init)
+        joined = self.front_end.outputs * subsampling // SUBSAMPLING
+        self.projection = Linear(joined, width, dtype=dtype, init=init)
         self.conformer = Conformer(
             layers=layers,
             width=width,
@@ -75,7 +77,9 @@ class SpeechEncoder(nnx.Module):
             ffn=ffn,
             kernel=kernel,
             dropout=dropout,
+            rotary=positions == "rotary",
             remat=remat,
+            fused=fused,
             dtype=dtype,
             init=init,
         )
@@ -88,10 +92,11 @@ class SpeechEncoder(nnx.Module):
     def features(
         self, audio: Float[Array, "batch samples"], samples: Int[Array, " batch"]
     ) -> tuple[Float[Array, "batch time mels"], Int[Array, " batch"]]:
-        """Normalised features, zero-padded to a multiple of four, and each row's frame count."""
+        """Normalised features, zero-padded to whole encoder frames, and each row's frame count."""
         frames = self.filterbank.frames(samples)
         features = self.normaliser(self.filterbank(audio, samples), frames)
-        return jnp.pad(features, ((0, 0), (0, -features.shape[1] % SUBSAMPLING), (0, 0))), frames
+        lacking = -features.shape[1] % self.filterbank.subsampling
+        return jnp.pad(features, ((0, 0), (0, lacking), (0, 0))), frames
 
     def __call__(
         self,
@@ -102,15 +107,15 @@ class SpeechEncoder(nnx.Module):
         seed: Seed | None = None,
         skipped: Bool[Array, " layers"] | None = None,
         all_layers: bool = False,
-    ) -> Float[Array, "*layers batch time/4 width"]:
+    ) -> Float[Array, "*layers batch encoded width"]:
         """`seed` turns dropout on.
 
         `all_layers` stacks the first layer's input and every layer's output; the last of them is
         the usual result.
         """
         x, _ = self.front_end(features, frames, fold(seed, 0))
-        x = dropout(self.projection(x), self.dropout, fold(seed, 1))
-        context = offline_context(encoder_frames(frames), x.shape[1], chunks)
+        x = dropout(self._project(x, frames), self.dropout, fold(seed, 1))
+        context = offline_context(self.filterbank.encoded(frames), x.shape[1], chunks)
         return self.conformer(
             x, context, seed=fold(seed, 2), skipped=skipped, all_layers=all_layers
         )[0]
@@ -127,16 +132,22 @@ class SpeechEncoder(nnx.Module):
         state: StreamState,
         *,
         all_layers: bool = False,
-    ) -> tuple[Float[Array, "*layers batch time/4 width"], StreamState]:
+    ) -> tuple[Float[Array, "*layers batch encoded width"], StreamState]:
         """Encodes a stream's next chunk. Only in the last may `frames` fall short of `time`."""
         assert state.layers is not None
         x, front_end = self.front_end(features, frames, state=state.front_end)
+        x = self._project(x, frames)
         time, past = x.shape[1], state.layers.attention.keys.shape[-2]
-        context = stream_context(encoder_frames(frames), time, past, state.remembered)
-        x, layers = self.conformer(
-            self.projection(x), context, state=state.layers, all_layers=all_layers
-        )
+        context = stream_context(self.filterbank.encoded(frames), time, past, state.remembered)
+        x, layers = self.conformer(x, context, state=state.layers, all_layers=all_layers)
         return x, StreamState(front_end, layers, jnp.minimum(state.remembered + time, past))
+
+    def _project(self, x: Float[Array, "batch time/4 outputs"], frames: Array) -> Array:
+        """At a subsampling of eight, the front end's frames go in as pairs."""
+        if self.filterbank.subsampling > SUBSAMPLING:
+            real = length_mask(-(-frames // SUBSAMPLING), x.shape[1])[..., None]
+            x = jnp.where(real, x, 0).reshape(len(x), -1, self.projection.kernel.shape[0])
+        return self.projection(x)
 
 
 def check_sizes(mels: int, width: int, heads: int, kernel: int) -> None:

@@ -20,7 +20,8 @@ jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
 """`jax.jit`, for the outermost function that runs a model."""
 
 
-def _product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array) -> Array:
+    """In fp32, and never in TF32."""
     # An fp32 result is also what makes a CPU use its bf16 instructions.
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
@@ -50,13 +51,13 @@ def matmul(
 
 def _matmul_forward(a: Array, b: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
     a, b = a.astype(dtype), b.astype(dtype)
-    return _product(a, b), (a, b)
+    return product(a, b), (a, b)
 
 
 def _matmul_backward(dtype: DTypeLike, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     a, b = saved
     g = g.astype(dtype)
-    return _product(g, b.mT), _product(_transposed(a), g)
+    return product(g, b.mT), product(_transposed(a), g)
 
 
 matmul.defvjp(_matmul_forward, _matmul_backward)

@@ -11,8 +11,9 @@ from bestrq_jax.decoding.beam import Hypotheses, beam_search
 from bestrq_jax.decoding.ctc_prefix import ctc_prefix
 from bestrq_jax.decoding.scorers import Number, coverage, language_model
 from bestrq_jax.models.crdnn import CRDNN
+from bestrq_jax.models.ctc import start_at_blank
 from bestrq_jax.models.decoder import Decoder, DecoderState
-from bestrq_jax.models.encoder import SpeechEncoder, encoder_frames
+from bestrq_jax.models.encoder import SpeechEncoder
 from bestrq_jax.models.hashing import Seed, fold, random_normal
 from bestrq_jax.models.layers import Initialiser, Linear
 from bestrq_jax.models.rnn_lm import LanguageModel
@@ -56,6 +57,7 @@ class Seq2Seq(nnx.Module):
         location_channels: int = 10,
         location_radius: int = 100,
         dropout: float = 0.15,
+        blank_share: float = 0.0,
         dtype: DTypeLike,
         init: Initialiser,
     ) -> None:
@@ -76,6 +78,7 @@ class Seq2Seq(nnx.Module):
             init=init,
         )
         self.ctc_head = Linear(encoded, vocabulary, xavier=False, dtype=dtype, init=init)
+        start_at_blank(self.ctc_head, blank_share)
         self.head = Linear(decoder_width, vocabulary, xavier=False, dtype=dtype, init=init)
 
     def encode(
@@ -89,8 +92,9 @@ class Seq2Seq(nnx.Module):
 
         Give a filler row no `frames`. With a `seed`, the CRDNN's batch norms train.
         """
-        count = CRDNN.lengths if isinstance(self.encoder, CRDNN) else encoder_frames
-        return self.encoder(features, frames, seed=fold(seed, 0)), count(frames)
+        encoder = self.encoder
+        count = CRDNN.lengths if isinstance(encoder, CRDNN) else encoder.filterbank.encoded
+        return encoder(features, frames, seed=fold(seed, 0)), count(frames)
 
     def ctc_logits(
         self, encoded: Float[Array, "batch time width"]

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from bestrq_jax.audio.features import Filterbank
 from bestrq_jax.audio.normalisation import subtract_mean
-from bestrq_jax.models.encoder import SpeechEncoder, encoder_frames
+from bestrq_jax.models.encoder import SpeechEncoder
 from bestrq_jax.models.frame_layer import FrameLayer
 from bestrq_jax.models.hashing import Seed
 from bestrq_jax.models.layers import BatchNorm, Initialiser, Linear
@@ -110,6 +110,6 @@ class SpeakerModel(nnx.Module):
             # The speaker is clearest in the lower layers, and the layers differ in scale.
             layers = jax.nn.standardize(self.encoder(features, frames, seed=seed, all_layers=True))
             features = (jax.nn.softmax(self.layer_mix[...])[:, None, None, None] * layers).sum(0)
-            frames = encoder_frames(frames)
+            frames = self.filterbank.encoded(frames)
         vectors = self.xvector(features, jnp.where(real, frames, 0), training=training)
         return vectors, self.classifier(vectors, real, training=training)

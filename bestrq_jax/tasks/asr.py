@@ -19,7 +19,6 @@ from bestrq_jax.decoding.scorers import END
 from bestrq_jax.errors import UserError
 from bestrq_jax.models import rnn_lm
 from bestrq_jax.models.ctc import ctc_loss
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.primitives import argmax
 from bestrq_jax.models.seq2seq import Seq2Seq
 from bestrq_jax.models.weights import Weights
@@ -95,10 +94,12 @@ class ASR(Recognition):
         vocabulary.warn_of_unknown(self.tokenizer, characters, "data.train")
         counts = self._count_tokens(train)
         # A search takes one step for each frame, and the last ends the sentence.
-        fits = (counts > 0) & (counts < self.filterbank.frames(train.samples) // SUBSAMPLING)
+        fits = (counts > 0) & (
+            counts < self.filterbank.frames(train.samples) // self.filterbank.subsampling
+        )
         if not fits.any():
             raise UserError(
-                "every transcript has more tokens than its audio has frames of 40 ms, or none that"
+                "every transcript has more tokens than its audio has encoder frames, or none that"
                 " the tokenizer knows. Check the manifest, or give another tokenizer."
             )
         train = keep(train, fits, "whose transcript is too long for the audio, or has no token")

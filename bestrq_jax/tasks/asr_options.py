@@ -38,7 +38,7 @@ def settle(config: ConfigDict) -> None:
     require(checks.one_of(*_FROZEN), "freeze")
     require(checks.POSITIVE, "embedding decoder_width attention_width location_channels")
     require(checks.NOT_NEGATIVE, "location_radius ctc_epochs")
-    require(checks.BELOW_ONE, "dropout label_smoothing ctc_weight")
+    require(checks.BELOW_ONE, "dropout label_smoothing ctc_weight blank_share")
     if config.decode.ctc_weight and not (model.ctc_weight and model.ctc_epochs):
         raise UserError("this model is trained without CTC, so decode.ctc_weight must be 0.")
     if model.encoder == "conformer":
@@ -52,6 +52,7 @@ def settle(config: ConfigDict) -> None:
     require(checks.Rule("numbers above 0", lambda sizes: min(sizes) > 0), "conv_channels")
     require(checks.Rule("1 or more", lambda ms: ms >= 1), "window_ms hop_ms")
     require(checks.Rule("peak, for a CRDNN", "peak".__eq__), "floor")
+    require(checks.Rule("4, for a CRDNN", lambda by: by == 4), "subsampling")
     require(checks.one_of("utterance", "fixed"), "normalisation")
     require(checks.Rule("nothing or front_end, for a CRDNN", "encoder".__ne__), "freeze")
 
@@ -96,5 +97,5 @@ def build(config: ConfigDict, tokens: int, rngs: nnx.Rngs, dtype: DTypeLike) -> 
     else:
         keys = (*crdnn.SIZES, "window_ms", "hop_ms", "normalisation", "dropout")
         encoder = crdnn.CRDNN(**{key: options[key] for key in keys}, **common)
-    sizes = {key: options[key] for key in (*seq2seq.SIZES, "dropout")}
+    sizes = {key: options[key] for key in (*seq2seq.SIZES, "dropout", "blank_share")}
     return Seq2Seq(encoder=encoder, vocabulary=tokens, **sizes, **common)

@@ -22,7 +22,6 @@ from bestrq_jax.decoding.ctc_beam import BeamSearch
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.conformer import Chunks
 from bestrq_jax.models.ctc import CTCModel, ctc_loss
-from bestrq_jax.models.encoder import encoder_frames
 from bestrq_jax.models.hashing import fold
 from bestrq_jax.models.primitives import argmax
 from bestrq_jax.tasks import checks, encoders, feature_statistics
@@ -86,10 +85,12 @@ class CTC(Recognition):
         # Built now, so that a bad n-gram model does not wait for the test.
         _ = self.search
         needed = np.array([frames_needed(self.tokens(text)) for text in cells(train, TRANSCRIPT)])
-        fits = (needed > 0) & (needed <= encoder_frames(self.filterbank.frames(train.samples)))
+        fits = (needed > 0) & (
+            needed <= self.filterbank.encoded(self.filterbank.frames(train.samples))
+        )
         if not fits.any():
             raise UserError(
-                "every transcript has more tokens than its audio has frames of 40 ms, or none that"
+                "every transcript has more tokens than its audio has encoder frames, or none that"
                 " the tokenizer knows. Check the manifest, or set model.tokens=unigram."
             )
         train = keep(train, fits, "whose transcript is too long for the audio, or has no token")
@@ -135,7 +136,9 @@ class CTC(Recognition):
         row: dict[str, Any] = self.augmenter.load(utterance, rng, training)
         tokens = self.tokens(utterance.labels[TRANSCRIPT])
         # More tokens than frames are impossible, and their length is enough to show it.
-        frames = encoder_frames(self.filterbank.frames(self.augmenter.room(utterance.samples)))
+        frames = self.filterbank.encoded(
+            self.filterbank.frames(self.augmenter.room(utterance.samples))
+        )
         row |= {"tokens": np.array(tokens[:frames], np.int32), "length": len(tokens)}
         row["chunk_size"], row["left_chunks"] = encoders.draw_chunks(self.options, rng)
         return {name: np.asarray(value) for name, value in row.items()}
@@ -161,7 +164,7 @@ class CTC(Recognition):
         chunked = training and self.options.chunk_probability > 0
         chunks = Chunks(rows("chunk_size"), rows("left_chunks")) if chunked else None
         encoded = model.encoder(features, frames, chunks=chunks, seed=fold(seed, 0))
-        log_probs, frames = model.head(encoded, fold(seed, 1)), encoder_frames(frames)
+        log_probs, frames = model.head(encoded, fold(seed, 1)), self.filterbank.encoded(frames)
         lengths = rows("length")
         losses, possible = ctc_loss(log_probs, frames, rows("tokens"), lengths)
         counted, real = possible.sum(dtype=jnp.float32), (lengths > 0).sum(dtype=jnp.float32)

@@ -2,17 +2,26 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from bestrq_jax.audio.features import Filterbank
 from bestrq_jax.models.conformer import UNLIMITED
-from bestrq_jax.models.encoder import check_sizes, encoder_frames, make_filterbank
-from bestrq_jax.models.front_end import SUBSAMPLING
+from bestrq_jax.models.encoder import check_sizes, make_filterbank
 from bestrq_jax.tasks import checks
 
-_FEATURES = ("mels", "window_ms", "hop_ms", "floor")
-_SIZES = ("normalisation", "conv_channels", "layers", "width", "heads", "ffn", "kernel")
+_FEATURES = ("mels", "window_ms", "hop_ms", "floor", "subsampling")
+_SIZES = (
+    "normalisation",
+    "conv_channels",
+    "layers",
+    "width",
+    "heads",
+    "ffn",
+    "kernel",
+    "positions",
+)
 
 KEYS = tuple(f"model.{key}" for key in (*_FEATURES, *_SIZES))
 ADAPTABLE = ("model.floor", "model.normalisation")
@@ -25,13 +34,15 @@ def filterbank_of(config: ConfigDict) -> Filterbank:
 def options_of(config: ConfigDict) -> dict[str, Any]:
     """The keyword arguments of `SpeechEncoder`, but for `dtype` and `init`."""
     options = {key: config.model[key] for key in (*_FEATURES, *_SIZES, "dropout")}
-    return options | {"remat": config.train.remat}
+    # So that a run which trained with the kernel still opens on a CPU.
+    fused = config.train.fused_attention and jax.default_backend() == "gpu"
+    return options | {"remat": config.train.remat, "fused": fused}
 
 
 def room(filterbank: Filterbank, samples: int) -> tuple[int, int]:
     """The encoder frames of a row with room for `samples`, and the most samples that give them."""
-    frames = even(encoder_frames(filterbank.frames(samples)))
-    return frames, frames * SUBSAMPLING * filterbank.hop - 1
+    frames = even(filterbank.encoded(filterbank.frames(samples)))
+    return frames, frames * filterbank.stride - 1
 
 
 def even(count: int) -> int:
@@ -58,6 +69,11 @@ def check(config: ConfigDict) -> None:
     require(checks.BELOW_ONE, "dropout")
     require(checks.one_of("peak", "fixed"), "floor")
     require(checks.one_of("utterance", "fixed"), "normalisation")
+    require(checks.Rule("4 or 8", (4, 8).__contains__), "subsampling")
+    require(checks.one_of("relative", "rotary"), "positions")
+    if config.model.positions == "rotary":
+        twice = 2 * config.model.heads
+        require(checks.Rule(f"a multiple of {twice} to rotate", lambda n: not n % twice), "width")
     check_sizes(*(config.model[key] for key in ("mels", "width", "heads", "kernel")))
     if "chunk_probability" in config.model:
         require(checks.POSITIVE, "min_chunk_size")

@@ -20,7 +20,6 @@ from bestrq_jax.data.corpus import Corpus, Utterance
 from bestrq_jax.data.labels import labelled
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.encoder import SpeechEncoder
-from bestrq_jax.models.front_end import SUBSAMPLING
 from bestrq_jax.models.hashing import Seed
 from bestrq_jax.models.layers import Initialiser
 from bestrq_jax.models.under_head import StackedMels, UnderHead
@@ -141,7 +140,7 @@ class Supervised(Task):
         options = self.config.model
         if options.encoder == "filterbank":
             mels = StackedMels(self.filterbank, fixed=options.normalisation == "fixed")
-            return UnderHead(mels, self.build_head(SUBSAMPLING * options.mels, rngs, dtype))
+            return UnderHead(mels, self.build_head(options.subsampling * options.mels, rngs, dtype))
         init = Initialiser(jax.random.bits(rngs.params()))
         encoder = SpeechEncoder(**encoders.options_of(self.config), dtype=dtype, init=init)
         return UnderHead(encoder, self.build_head(options.width, rngs, dtype))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from bestrq_jax.console import warn
@@ -9,7 +10,7 @@ from bestrq_jax.torch_compat import hyperparams, normaliser
 from bestrq_jax.torch_compat.conformer import ConformerConverter, encoder_sizes, encoder_table
 from bestrq_jax.torch_compat.converter import Export, Found
 from bestrq_jax.torch_compat.source import Source
-from bestrq_jax.torch_compat.table import Pair, Shaped, Table, common_size, linear
+from bestrq_jax.torch_compat.table import Arrays, Pair, Shaped, Table, common_size, linear
 
 TABLE = encoder_table(
     "model",
@@ -54,6 +55,11 @@ _LOADABLES = {
 }
 
 
+def _first_codebook(weights: Shaped, count: int) -> Arrays:
+    axes = {"head.kernel": 1, "head.bias": 0, "quantizer.projection": 0, "quantizer.codebook": 0}
+    return {name: np.split(np.asarray(weights[name]), count, axes[name])[0] for name in axes}
+
+
 class BestRQConverter(ConformerConverter):
     resumable = True
 
@@ -65,12 +71,16 @@ class BestRQConverter(ConformerConverter):
             warn("this run has no corpus statistics yet, so only norm_type: sentence normalises.")
         options = config.model.to_dict()
         text, notes = hyperparams.render(options, _MODULES), hyperparams.describe_features(options)
+        if (count := options["codebooks"]) > 1:
+            weights = {**weights, **_first_codebook(weights, count)}
+            notes = [*notes, f"The recipe has one codebook, so this has the first of {count}."]
         return Export(self.states(config, weights, assets), text, _LOADABLES, notes=notes)
 
     def read(self, origin: Source, assets: Path) -> Found:
         tensors = origin.tensors("model") | origin.tensors("linear") | origin.tensors("quantizer")
         source = str(origin.folder)
         sizes = encoder_sizes(tensors, "model", source) | {
+            "model.codebooks": 1,
             "model.codes": common_size(tensors, ["quantizer.CB", "linear.w.bias"], 0, source),
             "model.code_size": common_size(tensors, ["quantizer.CB", "quantizer.P"], 1, source),
         }

@@ -43,6 +43,8 @@ _LAYERS = f"{_TRANSFORMER}.encoder.layers"
 _FREQUENCIES = f"{_TRANSFORMER}.positional_encoding.inv_freq"
 _DECODER_POSITIONS = 2500
 
+_RECIPE = {"model.subsampling": SUBSAMPLING, "model.positions": "relative"}
+
 IMPORTED_BUFFERS = "imported_buffers.safetensors"
 """In an imported run's assets: what its weights do not hold to the last bit."""
 
@@ -125,7 +127,7 @@ def encoder_sizes(tensors: Arrays, where: str, source: str) -> dict[str, Any]:
 
     norms = [both(f"{where}.0.convblock_{block}.convs.norm_0.norm") for block in range(2)]
     layer = f"{where}.{_LAYERS}.{LAYER}"
-    return {
+    return _RECIPE | {
         "model.mels": SUBSAMPLING * size(0, *norms[1]),
         "model.conv_channels": (size(1, *norms[0]), size(1, *norms[1])),
         "model.layers": len(indices),
@@ -138,6 +140,9 @@ def encoder_sizes(tensors: Arrays, where: str, source: str) -> dict[str, Any]:
 
 class ConformerConverter(Converter):
     """For a model whose table is an `encoder_table`."""
+
+    def unbuildable(self, config: ConfigDict) -> list[str]:
+        return [f"{key}={config[key]}" for key in _RECIPE if config[key] != _RECIPE[key]]
 
     def states(self, config: ConfigDict, weights: Shaped, assets: Path) -> dict[str, dict]:
         """With both of the normaliser's files."""

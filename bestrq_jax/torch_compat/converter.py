@@ -42,6 +42,10 @@ class Converter(ABC):
     resumable = False
     """Whether an import also takes the optimiser, and trains on in its own directory."""
 
+    def unbuildable(self, config: ConfigDict) -> list[str]:
+        """The settings, as `key=value`, for which an export has no SpeechBrain modules."""
+        return []
+
     @abstractmethod
     def table(self, config: ConfigDict) -> Table: ...
 

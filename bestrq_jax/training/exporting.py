@@ -29,7 +29,14 @@ def export_run(
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give a folder as --out.")
     saved = open_saved(run, step=step, precision="fp32", trust_code=trust_code)
-    if converter := saved.task.converter:
+    converter = saved.task.converter
+    unbuildable = converter.unbuildable(saved.config) if converter else []
+    if unbuildable and files.CKPT in suffixes:
+        raise UserError(
+            f"{saved.run.path} has {' and '.join(unbuildable)}, which SpeechBrain's recipe cannot"
+            " build. Pass --format safetensors for the arrays under their own names."
+        )
+    if converter and not unbuildable:
         export = converter.export(saved.config, saved.weights, saved.run.assets)
     else:
         export = Export.of_weights(saved.weights)

@@ -36,6 +36,7 @@ class Run:
         self.data = self.path / "data"
         self.tensorboard = self.path / "tensorboard"
         self.evaluations = self.path / "evaluations"
+        self.profile = self.path / "profile"
         self._lock = self.path / ".lock"
 
     def meta(self) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from bestrq_jax.training.metrics_log import MetricsLog, read_metrics
 from bestrq_jax.training.optimiser import OptimiserState
 from bestrq_jax.training.other_runs import open_other
 from bestrq_jax.training.preparation import prepare_run
+from bestrq_jax.training.profiling import tracing
 from bestrq_jax.training.run import Run
 from bestrq_jax.training.signals import StopRequest
 from bestrq_jax.training.steps import Steps
@@ -41,6 +42,7 @@ def train(
     command: str = "",
     stop: StopRequest | None = None,
     review: Callable[[], None] | None = None,
+    profile: bool = False,
 ) -> bool:
     """Returns whether the run is finished; if not, it was stopped and has been saved.
 
@@ -67,7 +69,7 @@ def train(
             raise UserError(f"this host cannot see {run.path}. Use a --workdir that all share.")
         steps = Steps(task, config, devices)
         saved = newest and Progress(*newest)
-        return _carry_on(run, config, steps, saved, stop or StopRequest(), review)
+        return _carry_on(run, config, steps, saved, stop or StopRequest(), review, profile)
 
 
 def _carry_on(
@@ -77,6 +79,7 @@ def _carry_on(
     saved: Progress | None,
     stop: StopRequest,
     review: Callable[[], None] | None,
+    profile: bool,
 ) -> bool:
     corpora, progress = datasets.reopen(run, config), saved or Progress()
     if review:
@@ -118,8 +121,11 @@ def _carry_on(
     cluster.meet("ready")
     stop.defer()
     silent = nullcontext(lambda amount=1, note="": None)
-    with console.progress("training", end, progress.step) if log else silent as advance:
-        loop.run(advance)
+    with (
+        console.progress("training", end, progress.step) if log else silent as shown,
+        tracing(run.profile, shown, end - progress.step) if profile else nullcontext(shown) as told,
+    ):
+        loop.run(told)
     step = loop.progress.step
     del loop
     if step < end:

@@ -40,7 +40,7 @@ TINY_ASR = TINY_DECODER | {
 
 
 def train_tokenizer(workdir, text, overrides=()):
-    return train_tiny(workdir, text, overrides, "small", {}, "tokenizer")
+    return train_tiny(workdir, text, overrides, "", {"model.tokens": "characters"}, "tokenizer")
 
 
 def train_lm(workdir, text, overrides=()):

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bestrq_jax.models import attention, depthwise, hashing, primitives
-from bestrq_jax.models.layers import LayerNorm
+from bestrq_jax.models import attention, depthwise, front_end, fused_attention, hashing, primitives
+from bestrq_jax.models.front_end import FrontEnd
+from bestrq_jax.models.layers import Initialiser, LayerNorm
 
 
 def normal(*shape):
@@ -65,6 +66,66 @@ def test_depthwise_convolution_reads_no_further_than_its_reach():
     # The form that a GPU takes.
     expected = jax.vjp(plain, x, kernel)[1](g)[1]
     np.testing.assert_allclose(depthwise.kernel_gradient_by_tap(x, g, reach), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "with_bias", "seed"),
+    [(jnp.float32, 1e-5, True, np.uint32(7)), (jnp.bfloat16, 2e-2, False, None)],
+)
+def test_fused_attention_with_its_mask_and_dropout(dtype, tolerance, with_bias, seed):
+    # Two tiles of queries and three of keys, neither whole. Late queries see nothing in the first.
+    behind = np.arange(70)[:, None] + 80 - np.arange(150)
+    visible = (abs(behind) < 40) & (np.arange(150) < np.array([150, 121])[:, None, None])
+
+    def of(attend):
+        return lambda q, k, v, bias=None: attend(q, k, v, bias, visible, seed, 0.1, dtype)
+
+    arrays = [normal(3, 2, 70, 12), normal(3, 2, 150, 12) / 3, normal(3, 2, 150, 13)[..., 1:]]
+    arrays += [normal(3, 2, 70, 150)] * with_bias
+    assert_same(of(fused_attention.attend), of(attention.attend), *arrays, tolerance=tolerance)
+
+
+def test_rotated_products_depend_on_the_distance_alone():
+    table = attention.sinusoids(9, 8)
+    q, k = (attention.rotate(jnp.tile(row, (9, 1)), table) for row in normal(2, 8))
+    scores = np.asarray(q @ k.T)
+    np.testing.assert_allclose(scores[1:, 1:], scores[:-1, :-1], atol=1e-5)
+    assert abs(scores[0, 1] - scores[1, 0]) > 0.01
+
+
+def test_the_front_end_is_two_convolutions():
+    def build():
+        sizes = {"mels": 12, "channels": (6, 4), "dropout": 0.1}
+        return FrontEnd(**sizes, dtype=jnp.float32, init=Initialiser(np.uint32(1)))
+
+    def plain(model):
+        x = features[..., None]
+        for block in (model.first, model.second):
+            x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="reflect")
+            layout = ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(
+                x, block.kernel[...], (2, 2), "VALID", None, None, layout
+            )
+            x = jax.nn.standardize(x + block.bias[...], (2, 3), epsilon=1e-5)
+            x = jax.nn.leaky_relu(x * block.norm.scale[...] + block.norm.bias[...])
+        return x.reshape(2, 5, -1)
+
+    features, (shapes, tree) = normal(2, 20, 12) + 3, jax.tree.flatten(jax.eval_shape(build))
+    assert_same(
+        lambda *weights: tree.unflatten(weights)(features, np.array([20, 20]))[0],
+        lambda *weights: plain(tree.unflatten(weights)),
+        *(normal(*like.shape) + index / 9 for index, like in enumerate(shapes)),
+        tolerance=1e-4,
+    )
+
+
+def test_the_front_ends_activation_has_the_gradient_of_its_dropout():
+    seed = np.uint32(3)
+    assert_same(
+        lambda x: front_end.activate(x, 0.3, seed),
+        lambda x: hashing.dropout(jax.nn.leaky_relu(x), 0.3, seed),
+        normal(9, 11),
+    )
 
 
 def test_dropout_keeps_the_mean_and_draws_independently():

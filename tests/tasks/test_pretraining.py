@@ -39,6 +39,10 @@ def batch_of(task, clips, rows=None):
     return batch
 
 
+def first_codebook(model):
+    return jax.tree.map(lambda x: x[0], model.quantizer.codebooks())
+
+
 def count_parameters(presets):
     task = Pretraining(read_config(f"bestrq:{presets}").config, Path())
     skeleton = Skeleton(lambda rngs: task.build_model(rngs, np.float32))
@@ -51,9 +55,9 @@ def test_the_sizes_are_the_published_ones():
 
 
 def test_frames_quantise_alike_together_and_singly(tiny):
-    quantizer, stacked = tiny[1].quantizer, noise(640).reshape(10, 64)
-    together = quantizer(stacked).tolist()
-    assert together == [int(quantizer(frame)) for frame in stacked]
+    book, stacked = first_codebook(tiny[1]), noise(640).reshape(10, 64)
+    together = book.similarities(stacked).argmax(1).tolist()
+    assert together == [book.similarities(frame[None]).argmax() for frame in stacked]
     assert len(set(together)) > 5
 
 
@@ -62,7 +66,12 @@ def test_masked_features_reach_the_targets_but_not_the_logits(tiny):
     changed = features.copy()
     changed[:, 8:16] = -features[:, 8:16]
     mask = Mask(np.array([[2, 3]]), np.array([2]), np.ones_like(features))
-    run = jax.jit(lambda model, x: model(x, np.array([40]), mask))
+
+    @jax.jit
+    def run(model, x):
+        encoded = model(x, np.array([40]), mask)
+        return model.head(encoded), model.loss(encoded, x, mask)[1].targets
+
     (logits, targets), (same_logits, new_targets) = run(tiny[1], features), run(tiny[1], changed)
     np.testing.assert_array_equal(logits, same_logits)
     assert (targets != new_targets).all()

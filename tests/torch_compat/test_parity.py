@@ -13,6 +13,7 @@ pytest.importorskip("speechbrain")
 import torch
 
 from benchmarks.peer import Peer
+from bestrq_jax.models.bestrq import Mask
 from bestrq_jax.models.hashing import random_normal
 from bestrq_jax.tasks.pretraining import Pretraining
 from bestrq_jax.torch_compat.bestrq import TABLE
@@ -82,7 +83,9 @@ def test_targets_equal_speechbrains(small, audio):
     @jax.jit
     def targets(model):
         features, _ = model.features(audio[None], np.array([len(audio)]))
-        return model.quantizer(features.reshape(1, -1, 320))
+        count = features.shape[1] // 4
+        everywhere = Mask(np.arange(count)[None], np.array([count]), features)
+        return model.loss(np.zeros((1, count, 144), np.float32), features, everywhere)[1].targets
 
     theirs = small.peer.targets(small.peer.pretraining_features(batch(audio)))
     assert len(theirs.unique()) > 40
