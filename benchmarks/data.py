@@ -1,20 +1,17 @@
-"""Times the data layer. Every measurement runs in a process of its own.
+"""Times large manifests and the loader, which have no peer. Each runs in its own process.
 
-    python benchmarks/data.py scan --speech FOLDER [--files 100000]
     python benchmarks/data.py manifest --speech FOLDER [--rows 1200000 12000000]
     python benchmarks/data.py loader --speech FOLDER
 
-FOLDER holds 16 kHz FLAC speech, such as a part of LibriSpeech. `scan` needs SpeechBrain. The
+FOLDER holds 16 kHz FLAC speech, such as a part of LibriSpeech. The
 scratch files take up to 3 GB, and are in the page cache when they are read. Memory is
 allocated as the training command sets it up.
 """
 
 import argparse
-import io
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,61 +39,6 @@ def in_new_process(function: Callable[..., Figures], *arguments: object) -> Figu
 
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-
-
-def scan_with_bestrq(folder: str) -> Figures:
-    from bestrq_jax.data.sources import load_corpus
-
-    with tempfile.TemporaryDirectory() as cache:
-        began = time.perf_counter()
-        corpus = load_corpus(folder, cache=Path(cache))
-        first = time.perf_counter()
-        load_corpus(folder, cache=Path(cache))
-        again = time.perf_counter() - first
-    return {"seconds": first - began, "audio": corpus.seconds, "again": again}
-
-
-def speechbrain_duration(path: str) -> float:
-    from speechbrain.dataio.dataio import read_audio_info
-
-    info = read_audio_info(path)
-    return info.num_frames / info.sample_rate
-
-
-def scan_with_speechbrain(folder: str, chunk_size: str) -> Figures:
-    import speechbrain.dataio.dataio  # noqa: F401 (imported before the clock starts)
-    from speechbrain.utils.data_utils import get_all_files
-    from speechbrain.utils.parallel import parallel_map
-
-    began = time.perf_counter()
-    paths = get_all_files(folder, match_and=[".flac"])
-    options = {"process_count": len(os.sched_getaffinity(0)), "chunk_size": int(chunk_size)}
-    audio = sum(parallel_map(speechbrain_duration, paths, progress_bar=False, **options))
-    return {"seconds": time.perf_counter() - began, "audio": audio}
-
-
-def scan(args: argparse.Namespace, scratch: Path) -> None:
-    import soundfile
-
-    clips = []
-    for path in sorted(args.speech.rglob("*.flac"))[:100]:
-        clip = io.BytesIO()
-        soundfile.write(clip, soundfile.read(path, 12000, dtype="int16")[0], 16000, format="FLAC")
-        clips.append(clip.getvalue())
-    for number in range(args.files):
-        path = scratch / f"{number // 1000}/{number // 100}/chapter_{number:07}.flac"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(clips[number % len(clips)])
-    os.sync()
-    contenders: dict[str, tuple[Any, ...]] = {
-        "bestrq_jax": (scan_with_bestrq, scratch),
-        "SpeechBrain, its default chunks of 8": (scan_with_speechbrain, scratch, 8),
-        "SpeechBrain, chunks of 512": (scan_with_speechbrain, scratch, 512),
-    }
-    for name, call in contenders.items():
-        runs = [in_new_process(*call) for _ in range(args.repeats)]
-        medians = {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]}
-        print(f"{args.files:,} files, {name}: {medians}", flush=True)
 
 
 class Waveforms:
@@ -203,12 +145,10 @@ def main() -> None:
     if sys.argv[1:2] == ["--call"]:
         print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
         return
-    parts = {part.__name__: part for part in (scan, manifest, loader)}
+    parts = {part.__name__: part for part in (manifest, loader)}
     parser = argparse.ArgumentParser(description="Times the data layer.")
     parser.add_argument("part", choices=parts)
     parser.add_argument("--speech", type=Path, required=True)
-    parser.add_argument("--files", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", default=[1_200_000, 12_000_000])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,11 +9,11 @@ are those of fine-tuning, of the probe and of its random encoder. The same comma
 import argparse
 import csv
 import json
-import statistics
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
+from benchmarks.ablation import spread
 from benchmarks.sides import bestrq
 
 SHARES = {"all": 1, "a quarter": 4}
@@ -46,10 +46,6 @@ def probe(args: argparse.Namespace, seed: int) -> dict:
         data = ("--train", args.data / "train.csv", "--test", args.data / "test.csv")
         path.write_text(bestrq("probe", args.run, *data, "--target=wrd", "--seed", seed).result)
     return json.loads(path.read_text())
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.3f} ({min(values):.3f}-{max(values):.3f})"
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ COMMANDS = {
     "verify": ("verify", "Say whether two recordings are of one speaker"),
     "enhance": ("enhance", "Take the noise out of audio files"),
     "probe": ("probe", "Measure what a frozen encoder knows, beside two baselines"),
+    "report": ("report", "Compare runs in one self-contained page"),
     "search": ("search", "Search for good hyperparameters"),
     "new-task": ("new_task", "Write a task of your own, to edit"),
     "export": ("export", "Write a run's weights for PyTorch and SpeechBrain"),

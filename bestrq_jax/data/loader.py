@@ -1,7 +1,7 @@
 """From a plan to arrays: cuts updates into calls, and decodes this process's rows ahead of use."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -81,6 +81,17 @@ def blank_batch(task: RowMaker, samples: int, rows: int) -> Arrays:
     }
 
 
+def stack_rows(
+    task: RowMaker, rows: Iterable[Mapping[str, Any]], samples: int, count: int
+) -> Arrays:
+    """A batch of `count` rows: the loaded ones, and then filler."""
+    batch = blank_batch(task, samples, count)
+    for slot, row in enumerate(rows):
+        for name, value in row.items():
+            batch[name][slot, ...][tuple(map(slice, value.shape))] = value
+    return batch
+
+
 class Loader:
     def __init__(
         self,
@@ -116,16 +127,13 @@ class Loader:
         group: Group = call.batch
         each = self._layout.rows[group.bucket]
         own = [device * each + row for device in self._layout.local for row in range(each)]
-        batch = blank_batch(self._task, self._plan.buckets[group.bucket].longest, len(own))
-
-        def fill(slot: int) -> None:
-            if own[slot] < len(group.rows):
-                row = self._row(int(group.rows[own[slot]]), int(group.visits[own[slot]]))
-                for name, value in row.items():
-                    batch[name][slot, ...][tuple(map(slice, value.shape))] = value
-
-        list(threads.map(fill, range(len(own))))
-        rows = [int(group.rows[place]) for place in own if place < len(group.rows)]
+        places = [place for place in own if place < len(group.rows)]
+        rows, visits = (each[places].tolist() for each in (group.rows, group.visits))
+        loaded, longest = (
+            threads.map(self._row, rows, visits),
+            self._plan.buckets[group.bucket].longest,
+        )
+        batch = stack_rows(self._task, loaded, longest, len(own))
         return call._replace(batch=self._place(batch), rows=rows)
 
     def _row(self, index: int, visit: int) -> Arrays:

@@ -18,6 +18,7 @@ _TRAINING_PADDING = 0.04
 _PIECE_ROWS = 8
 # Validation is short, so compiling another shape soon costs more than its padding.
 _EVALUATION_PADDING, _EVALUATION_BUCKETS = 0.2, 4
+_PADDING_CHEAPER_THAN_A_SHAPE = 300 * SAMPLE_RATE
 
 
 class Bucket(NamedTuple):
@@ -56,7 +57,8 @@ class EvaluationPlan:
     ) -> None:
         self.final = final
         most = min(most_buckets, _EVALUATION_BUCKETS)
-        edges, bucket_of = fit_buckets(samples, most, _EVALUATION_PADDING)
+        cheap = _PADDING_CHEAPER_THAN_A_SHAPE / (samples.sum() + _PADDING_CHEAPER_THAN_A_SHAPE)
+        edges, bucket_of = fit_buckets(samples, most, max(_EVALUATION_PADDING, cheap))
         members = [np.flatnonzero(bucket_of == bucket) for bucket in range(len(edges))]
         self.buckets = [Bucket(edge, len(rows)) for edge, rows in zip(edges, members, strict=True)]
         self._groups = [Group(i, rows, np.zeros_like(rows)) for i, rows in enumerate(members)]

@@ -54,6 +54,11 @@ def aligned(id: str, reference: str, hypothesis: str) -> str:
     return "\n".join([heading, *filter(None, lines)])
 
 
+def word_columns(reference: str, hypothesis: str) -> list[tuple[str, str, str]]:
+    """Each word beside its counterpart or `*`, and S, D or I if that is an error."""
+    return list(_columns(jiwer.process_words(normalise(reference), normalise(hypothesis))))
+
+
 def _errors(output: jiwer.WordOutput | jiwer.CharacterOutput) -> int:
     return output.substitutions + output.deletions + output.insertions
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bestrq_jax.console import progress, say, warn
+from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.data.origin import split_sources
+from bestrq_jax.tasks.protocol import Task
 from bestrq_jax.training import datasets
 from bestrq_jax.training.checkpoints import Checkpoints
 from bestrq_jax.training.devices import Devices
@@ -41,15 +43,7 @@ def evaluate(
     config.data.update({key: value for key, value in (sounds or {}).items() if value})
     task = task_class(config.task, trust_code=trust_code)(config, run.assets).adjust(decode or {})
     step, config = checkpoints.choose(step), task.config
-    if not task.splits_long_audio:
-        config.data.max_seconds = max(config.data.max_seconds, _LONGEST_SECONDS)
-    mixed_in = datasets.sounds(config) if task.evaluates_with_sounds else {}
-    config.data.root = root
-    listed = datasets.scan(config, os.fspath(data))
-    corpus = datasets.select(listed, config, task, training=False)
-    if task.evaluates_with_sounds:
-        for note in task.use(mixed_in | {"train": corpus}):
-            say(note)
+    corpus, unused = corpus_for(task, os.fspath(data), root)
     steps = Steps(task, config, Devices())
     evaluation = Evaluation(corpus, steps, config, final=True)
     config.train.seconds_per_device = fit_seconds(steps, [evaluation.plan], None)
@@ -62,5 +56,19 @@ def evaluate(
         result.write_details(task, path)
     except OSError as error:
         warn(f"could not write {path}: {error.strerror}. Give --details another file.")
-    unused = len(listed.left_out) + max(0, len(listed) - len(corpus))
     return result.scores | {"bad_rows": result.scores["bad_rows"] + unused, "step": step}
+
+
+def corpus_for(task: Task, data: str, root: str | None = None) -> tuple[Corpus, int]:
+    """The rows of `data` that a trained task can be run on, and the count of the others."""
+    config = task.config
+    if not task.splits_long_audio:
+        config.data.max_seconds = max(config.data.max_seconds, _LONGEST_SECONDS)
+    mixed_in = datasets.sounds(config) if task.evaluates_with_sounds else {}
+    config.data.root = root
+    listed = datasets.scan(config, data)
+    corpus = datasets.select(listed, config, task, training=False)
+    if task.evaluates_with_sounds:
+        for note in task.use(mixed_in | {"train": corpus}):
+            say(note)
+    return corpus, len(listed.left_out) + max(0, len(listed) - len(corpus))

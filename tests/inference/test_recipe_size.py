@@ -5,8 +5,8 @@ import pytest
 import soundfile
 
 import bestrq_jax
-from benchmarks.embed import clips_of
-from benchmarks.sides import untrained_run
+from benchmarks.long_audio import clips_of
+from benchmarks.models import untrained_run
 
 pytestmark = pytest.mark.slow
 

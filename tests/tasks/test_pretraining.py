@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from bestrq_jax.audio.normalisation import gather_statistics
-from bestrq_jax.data.loader import blank_batch
+from bestrq_jax.data.loader import stack_rows
 from bestrq_jax.models.bestrq import Mask
 from bestrq_jax.models.weights import Skeleton
 from bestrq_jax.tasks.pretraining import Pretraining
@@ -32,11 +32,8 @@ def noise(samples):
 
 
 def batch_of(task, clips, rows=None):
-    batch = blank_batch(task, max(map(len, clips)), rows or len(clips))
-    for index, clip in enumerate(clips):
-        for name, value in task.example(clip, np.random.default_rng(len(clip)), True).items():
-            batch[name][(index, *map(slice, value.shape))] = value
-    return batch
+    loaded = [task.example(clip, np.random.default_rng(len(clip)), True) for clip in clips]
+    return stack_rows(task, loaded, max(map(len, clips)), rows or len(clips))
 
 
 def first_codebook(model):

@@ -1,0 +1,1 @@
+"""`bestrq report`: one self-contained page that compares runs."""
