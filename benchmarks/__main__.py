@@ -6,6 +6,7 @@ python -m benchmarks [JOB...] [--sizes small,large] [--seed N]
 import argparse
 import sys
 import tempfile
+import traceback
 from fnmatch import filter as matching
 from pathlib import Path
 
@@ -38,9 +39,13 @@ def main() -> None:
         bench = Bench(Path(scratch), **options)
         print(HEADER, flush=True)
         for name in dict.fromkeys(name for each in patterns for name in matching(JOBS, each)):
-            JOBS[name](bench)
-    if bench.disagreed:
-        sys.exit(f"The sides disagreed in {', '.join(bench.disagreed)}.")
+            try:
+                JOBS[name](bench)
+            except Exception:
+                traceback.print_exc()
+                bench.failed.append(name)
+    if bench.failed:
+        sys.exit(f"These failed, or their sides disagreed: {'; '.join(bench.failed)}.")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -53,21 +54,24 @@ def spec_of(arm: str) -> str:
     return "bestrq:small" + ",plus" * (arm == "plus")
 
 
-def seconds_an_update(arm: str) -> float:
-    """The CPU time of the quickest of several, which other work on the machine hardly changes."""
+def costs_of(arms: list[str]) -> dict[str, float]:
+    """An update's time beside the recipe's. They take turns, as the machine's speed varies."""
     prepare_process(training=True)
     from bestrq_jax.tasks.pretraining import Pretraining
 
-    task = Pretraining(read_config(spec_of(arm), ARMS[arm]).config, Path())
-    rng = np.random.default_rng(0)
+    rng, updates, turns = np.random.default_rng(0), {}, []
     clips = rng.standard_normal((4, _TIMED_SAMPLES), np.float32)
-    update = our_update(task, [task.example(x, rng, False) for x in clips], _TIMED_SAMPLES)
-    times = []
+    for arm in dict.fromkeys(["recipe", *arms]):
+        task = Pretraining(read_config(spec_of(arm), ARMS[arm]).config, Path())
+        updates[arm] = our_update(
+            task, [task.example(x, rng, False) for x in clips], _TIMED_SAMPLES
+        )
     for _ in range(8):
-        began = time.process_time()
-        update()
-        times.append(time.process_time() - began)
-    return min(times)
+        turns.append(
+            [timeit(update, timer=time.process_time, number=1) for update in updates.values()]
+        )
+    times = np.array(turns[1:])
+    return dict(zip(updates, np.median(times / times[:, :1], axis=0).tolist(), strict=True))
 
 
 def kept(path: Path, compute: Callable[[], Any]) -> Any:
@@ -153,12 +157,9 @@ def main() -> None:
     args.workdir.mkdir(parents=True, exist_ok=True)
     write_quarters(args)
 
-    def cost(arm: str) -> float:
-        return kept(args.workdir / f"{arm}.json", partial(sides.apart, seconds_an_update, arm))
-
     def stages(arm: str) -> dict[float, int]:
         shares = sorted(map(float, args.plus_shares)) if arm == "plus" else [1]
-        return {share: round(share * args.steps * cost("recipe") / cost(arm)) for share in shares}
+        return {share: round(share * args.steps / costs[arm]) for share in shares}
 
     def trials(arm: str, seed: int) -> list[list[float]]:
         return [trial(args, arm, steps, seed) for steps in stages(arm).values()]
@@ -170,7 +171,8 @@ def main() -> None:
     with ThreadPoolExecutor(
         cores.qsize(), "", lambda: os.sched_setaffinity(0, [cores.get()])
     ) as on:
-        list(on.map(cost, dict.fromkeys(["recipe", *args.arms])))
+        timed = args.workdir / f"{'+'.join(args.arms)}.json"
+        costs = on.submit(kept, timed, partial(sides.apart, costs_of, args.arms)).result()
         found = {
             (arm, seed): on.submit(trials, arm, seed)
             for seed in range(args.seeds)

@@ -32,7 +32,7 @@ class Bench:
     epochs: int = 1
     tuned: bool = False
     speech: Path | None = None
-    disagreed: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
     _numbers: count = field(default_factory=count)
 
     def rng(self, *names: str) -> np.random.Generator:
@@ -62,7 +62,7 @@ class Bench:
     ) -> None:
         """Prints a line for each peer. Where two figures share a cell, ours is the first."""
         if not same(measured.ours, measured.theirs):
-            self.disagreed.append(job)
+            self.failed.append(job)
             print(f"| {job} | {given} | The sides did not compute the same. |", flush=True)
             print(f"ours: {measured.ours}\ntheirs: {measured.theirs}"[:2000], file=sys.stderr)
             return

@@ -16,9 +16,7 @@ def get_config() -> ConfigDict:
     config = defaults.base_config()
     config.task = "bestrq_jax.tasks.asr:ASR"
     config.seed = 2602
-    config.tokenizer = placeholder(
-        str
-    )  # A run or a .model file. By default, `init_from`'s or `lm`'s.
+    config.tokenizer = placeholder(str)  # A run or a .model file. By default, that of `lm`.
     config.lm = placeholder(str)  # A language model's run, which this one keeps a copy of.
 
     model = config.model
@@ -41,8 +39,8 @@ def get_config() -> ConfigDict:
     model.location_radius = 100  # In encoder frames of 40 ms.
     model.dropout = 0.15
     model.label_smoothing = 0.1
-    model.ctc_weight = 0.5  # CTC's share of the loss,
-    model.ctc_epochs = 5  # in so many first epochs.
+    model.ctc_weight = 0.5  # CTC's share of the loss.
+    model.ctc_epochs = 5  # The first epochs, in which CTC has that share.
     model.blank_share = 0.0  # Above 0, the probability that CTC's blank starts at.
 
     augment = config.augment

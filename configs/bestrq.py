@@ -14,15 +14,15 @@ def get_config() -> ConfigDict:
     model = config.model
     defaults.add_conformer(model)
     model.codebooks = 1  # Each has a projection and a head of its own.
-    model.codes = 8192
+    model.codes = 8192  # In each codebook.
     model.code_size = 16
     model.kl_weight = 0.0  # Of a term that also rewards the codes near the target.
     model.kl_temperature = 0.05  # Divides the cosines between a frame and the codes.
     model.clean_targets = False  # Takes the targets from the audio before noise and babble.
-    model.layer_drop = 0.0
+    model.layer_drop = 0.0  # The probability that an update skips a layer.
     model.mask_share = 0.6  # SpeechBrain's mask_prob of 0.15, times its span of four frames.
     model.mask_span = 1  # In encoder frames.
-    model.mask_noise = 0.1
+    model.mask_noise = 0.1  # The deviation of what replaces masked features.
     defaults.add_chunks(model, probability=0.6)
     model.valid_chunk_size = 8
     model.valid_left_chunks = 16

@@ -39,11 +39,11 @@ def get_config() -> ConfigDict:
     # For the test, `evaluate` and `transcribe`. Validation is greedy.
     config.decode = decode = ConfigDict()
     decode.beam = 200  # 1 is greedy.
-    decode.beam_prune = -10.0
-    decode.token_prune = -5.0
+    decode.beam_prune = -10.0  # Drops hypotheses so far below the best.
+    decode.token_prune = -5.0  # Ignores tokens of a lower log-probability.
     decode.ngram = placeholder(str)  # An ARPA model of words, which the run keeps a copy of.
     decode.lm_weight = 0.8
-    decode.word_bonus = 1.2
+    decode.word_bonus = 1.2  # Added for each word, with an n-gram model.
     return config
 
 

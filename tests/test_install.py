@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
-from tests.support import REPOSITORY, TINY, bestrq, logged
+from tests.support import REPOSITORY, bestrq, logged
 
 pytestmark = pytest.mark.slow
+CONFIGS = sorted(path.stem for path in (REPOSITORY / "configs").glob("[a-z]*.py"))
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
@@ -26,16 +27,22 @@ def site(request, tmp_path_factory):
     return folder / "site"
 
 
-def test_an_installed_package_runs_the_bare_job(site, tmp_path):
-    flags = [f"--config.{key}={value}" for key, value in TINY.items()]
+@pytest.mark.parametrize("config", CONFIGS)
+def test_an_installed_package_runs_every_config_bare(site, tmp_path, config):
+    flags = ["--config", f"configs/{config}.py", "--config.train.steps=2"]
     subprocess.run(
-        [sys.executable, "-m", "bestrq_jax.main", "--config", "configs/bestrq.py", *flags],
+        [sys.executable, "-m", "bestrq_jax.main", *flags],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(site)},
         check=True,
     )
-    run = tmp_path / "runs" / "bestrq-demo"
-    assert logged(run, "valid")
+    run = tmp_path / "runs" / f"{config}-demo"
+    assert (
+        (run / "assets" / "tokenizer.model").exists()
+        if config == "tokenizer"
+        else logged(run, "valid")
+    )
+    assert (site / "bestrq_jax" / "report" / "style.css").exists()
     sample = json.loads((run / "config.json").read_text())["data"]["train"]
     assert sample.startswith(str(site))
 

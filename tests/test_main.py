@@ -1,5 +1,6 @@
 """The main job as a user meets it."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 from bestrq_jax.cli import main
 from bestrq_jax.training.config import read_config
-from tests.support import TINY, bestrq, logged
+from tests.support import TINY, bestrq, logged, train_words
 
 
 def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):
@@ -35,6 +36,26 @@ def test_evaluate_prints_one_json_object(tiny_run, tiny_corpus):
     scores = json.loads(bestrq("evaluate", tiny_run, tiny_corpus).stdout)
     assert scores["utterances"] == 21
     assert {"loss", "accuracy", "target_entropy", "code_perplexity"} < set(scores)
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        (["prepare", "audio", "--out", ""], "--out"),
+        (["download", "no-such-corpus", "--out= "], "--out"),
+        (["export", "", "--out", "folder"], "an argument"),
+    ],
+)
+def test_an_empty_argument_is_never_the_current_folder(words, name, capsys):
+    with pytest.raises(SystemExit):
+        main(words)
+    assert capsys.readouterr().err == f"error: {name} is empty. Is a shell variable unset?\n"
+
+
+def test_profile_writes_a_trace_of_the_steps(tmp_path, tiny_corpus):
+    bestrq(*train_words(tmp_path, tiny_corpus), "--profile")
+    [trace] = (tmp_path / "profile").rglob("*.trace.json.gz")
+    assert "jit__accumulate" in gzip.decompress(trace.read_bytes()).decode()
 
 
 def test_help_imports_no_jax():

@@ -132,14 +132,14 @@ def to_model_audio(array: ArrayLike, sample_rate: int, *, channel: int | None = 
     audio = pcm_to_float(_channels_last(audio))
     if not np.isfinite(audio).all():
         raise UserError("The audio holds NaN or infinite samples.")
-    if problem := _channel_problem(audio.shape[1], channel):
+    if problem := channel_problem(audio.shape[1], channel):
         raise UserError(f"The audio {problem}.")
     return np.concatenate(list(_resample([_mono(audio, channel)], int(sample_rate))))
 
 
 def to_mono(block: np.ndarray, channel: int | None, source: str) -> np.ndarray:
     """`block` is (samples, channels). An error speaks of `source`."""
-    if problem := _channel_problem(block.shape[1], channel):
+    if problem := channel_problem(block.shape[1], channel):
         raise UserError(f"{source} {problem}.")
     return _mono(block, channel)
 
@@ -195,7 +195,7 @@ def _from_sample(
 def _mono_blocks(
     path: Path, decoder: Decoder, channel: int | None, first: int, wanted: int | None
 ) -> Iterator[np.ndarray]:
-    if problem := _channel_problem(decoder.channels, channel):
+    if problem := channel_problem(decoder.channels, channel):
         raise BadAudio(path, problem)
     for block in decoder.blocks(first, wanted):
         if decoder.is_float and not np.isfinite(block).all():
@@ -203,7 +203,7 @@ def _mono_blocks(
         yield _mono(block, channel)
 
 
-def _channel_problem(channels: int, channel: int | None) -> str | None:
+def channel_problem(channels: int, channel: int | None) -> str | None:
     if channel is None or 0 <= channel < channels or (channels == 1 and channel > 0):
         return None
     return f"has no channel {channel}; its {channels} are counted from 0"

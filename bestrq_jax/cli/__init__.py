@@ -8,6 +8,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NoReturn
 
 from bestrq_jax.console import say
@@ -39,8 +40,18 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
+def _refuse_empty(words: Sequence[str]) -> None:
+    """As a path, an empty word would be the current folder."""
+    for before, word in pairwise(words):
+        name, equals, value = word.partition("=")
+        if word.strip() and not (name.startswith("--") and equals and not value.strip()):
+            continue
+        follows_option = before.startswith("--") and "=" not in before
+        name = name.strip() or (before if follows_option else "an argument")
+        raise UserError(f"{name} is empty. Is a shell variable unset?")
+
+
+def parse(words: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="bestrq", description="Pretrain a speech encoder and put it to work.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module_name, summary) in COMMANDS.items():
@@ -56,7 +67,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif rest:
         commands.choices[args.command].error(f"unrecognised arguments: {' '.join(rest)}")
     args.words = words
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(words := list(sys.argv[1:] if argv is None else argv))
     try:
+        _refuse_empty(words)
         args.run(args)
     except (UserError, OSError) as error:
         say(f"error: {error}")

@@ -6,10 +6,10 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=_path, metavar="SOURCE", help="a recording, or a folder of them"
+        "source", type=Path, metavar="SOURCE", help="a recording, or a folder of them"
     )
     parser.add_argument(
-        "--out", type=_path, required=True, metavar="DIR", help="the folder for the pieces"
+        "--out", type=Path, required=True, metavar="DIR", help="the folder for the pieces"
     )
     parser.add_argument(
         "--target-seconds", type=float, default=20, metavar="S", help="a piece's length (20)"
@@ -40,10 +40,3 @@ def run(args: argparse.Namespace) -> None:
         f"JSON, {report.detected:,} by energy; {report.already_done:,} were already done)\n"
         f"left out: {len(report.left_out) or 'none'}"
     )
-
-
-def _path(text: str) -> Path:
-    # Path("") is the current folder, which an unset shell variable does not mean.
-    if not text:
-        raise argparse.ArgumentTypeError("the name is empty")
-    return Path(text)

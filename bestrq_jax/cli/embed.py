@@ -30,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bestrq_jax.data.preparing import describe_time
-
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    given = options.given(args, _OPTIONS)
     with options.loaded(args, "embed", "bestrq") as model:
         if hasattr(model, "verify") and (unfit := [name for name in _OF_FRAMES if name in given]):
             raise UserError(
@@ -40,9 +38,7 @@ def run(args: argparse.Namespace) -> None:
                 " vector a file. Drop it."
             )
         written = model.embed_to_folder(args.audio, args.out, **given)
-    count = len(written.files)
-    print(f"{args.out}: {count:,} file{'s' * (count != 1)}, {describe_time(written.seconds)}")
-    options.refuse_partial(count, written.left_out, "embedded")
+    options.conclude(args.out, written, "embedded")
 
 
 def layer(text: str) -> int | str:

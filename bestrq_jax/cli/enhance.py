@@ -14,8 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bestrq_jax.data.preparing import describe_time
-
     with options.loaded(args, "enhance", "enhancement") as model:
         written = model.enhance_to_folder(
             args.audio,
@@ -26,6 +24,4 @@ def run(args: argparse.Namespace) -> None:
             pcm16=args.pcm16,
             overwrite=args.overwrite,
         )
-    count = len(written.files)
-    print(f"{args.out}: {count:,} file{'s' * (count != 1)}, {describe_time(written.seconds)}")
-    options.refuse_partial(count, written.left_out, "enhanced")
+    options.conclude(args.out, written, "enhanced")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from bestrq_jax.cli import options
 from bestrq_jax.cli.runtime import prepare_process
-from bestrq_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +36,6 @@ def run(args: argparse.Namespace) -> None:
     from bestrq_jax.data.trials import holds_trials
     from bestrq_jax.training.metrics_log import without_nan
 
-    if not args.data.strip() or not (args.trials is None or args.trials.strip()):
-        raise UserError("DATA or --trials is empty. Is a shell variable unset?")
     if args.trials:
         scores = _on_trials(args, args.trials, args.data)
     elif holds_trials(Path(args.data).expanduser()):

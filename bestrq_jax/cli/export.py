@@ -4,7 +4,6 @@ import argparse
 
 from bestrq_jax.cli.options import add_run_arguments
 from bestrq_jax.cli.runtime import prepare_process
-from bestrq_jax.errors import UserError
 from bestrq_jax.torch_compat.files import CKPT, SAFETENSORS
 
 _FORMATS = {"both": (CKPT, SAFETENSORS), "torch": (CKPT,), "safetensors": (SAFETENSORS,)}
@@ -23,8 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.out.strip():
-        raise UserError("--out is empty. Is a shell variable unset?")
     prepare_process()
     from bestrq_jax.training.exporting import export_run
 

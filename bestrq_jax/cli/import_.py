@@ -5,7 +5,6 @@ import shlex
 
 from bestrq_jax.cli.runtime import prepare_process
 from bestrq_jax.console import say
-from bestrq_jax.errors import UserError
 from bestrq_jax.training.config import parse_overrides, read_config
 
 
@@ -28,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (args.source.strip() and args.out.strip()):
-        raise UserError("SOURCE or --out is empty. Is a shell variable unset?")
     overrides = parse_overrides(args.overrides)
     request = read_config(args.config, overrides)
     prepare_process()

@@ -31,8 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.folder.strip():
-        raise UserError("DIR is empty. Is a shell variable unset?")
     folder, templates = Path(args.folder).expanduser(), resources.files("bestrq_jax.templates")
     if ":" in args.folder:
         raise UserError(f"{folder} has a colon, which --config takes for the start of presets.")

@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,10 +64,11 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding_settings(args: argparse.Namespace) -> dict[str, Any]:
-    for name in ("ngram", "lm"):
-        if (path := getattr(args, name)) is not None and not path.strip():
-            raise UserError(f"--{name} is empty. Is a shell variable unset?")
-    return {name: value for name in _DECODING if (value := getattr(args, name)) is not None}
+    return given(args, _DECODING)
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 @contextmanager
@@ -83,6 +84,15 @@ def loaded(args: argparse.Namespace, method: str, config: str) -> Iterator[Any]:
         )
         model.require(method, config)
         yield model
+
+
+def conclude(out: str, written: Any, verb: str) -> None:
+    """Says what a command has `Written`."""
+    from bestrq_jax.data.preparing import describe_time
+
+    count = len(written.files)
+    print(f"{out}: {count:,} file{'s' * (count != 1)}, {describe_time(written.seconds)}")
+    refuse_partial(count, written.left_out, verb)
 
 
 def refuse_partial(done: int, left_out: int, verb: str) -> None:

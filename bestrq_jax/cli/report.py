@@ -3,7 +3,6 @@
 import argparse
 
 from bestrq_jax.cli.runtime import prepare_process
-from bestrq_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not all(word is None or word.strip() for word in (*args.runs, args.out, args.data)):
-        raise UserError("RUN, --out or --data is empty. Is a shell variable unset?")
     prepare_process()
     from bestrq_jax.report.page import write_report
     from bestrq_jax.training.compilation_cache import mending_cache

@@ -35,8 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.workdir.strip():
-        raise UserError("--workdir is empty. Is a shell variable unset?")
     if args.trials < 1:
         raise UserError(f"--trials is {args.trials}, but must be 1 or more.")
     if not find_spec("optuna"):

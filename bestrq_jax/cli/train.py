@@ -53,8 +53,6 @@ def run(args: argparse.Namespace) -> None:
     with stop_on_signals(cluster.end if membership else os._exit) as stop:
         overrides = parse_overrides(args.overrides)
         request = read_config(args.config, overrides)
-        if args.workdir is not None and not args.workdir.strip():
-            raise UserError("--workdir is empty. Is a shell variable unset?")
         demo = request.config.data.train is None
         if demo:
             if membership:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from bestrq_jax.inference.transcripts import Transcript
 
 _STDIN = "-"
+_CHUNKS = ("chunk_size", "left_chunks")
 _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt"}
 _LONGEST_PIPED_SECONDS = 3600
 
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         if args.stream:
             _stream(model, args)
         else:
-            sizes = _given(args, "chunk_size left_chunks window_seconds batch_seconds nbest")
+            sizes = options.given(args, (*_CHUNKS, "window_seconds", "batch_seconds", "nbest"))
             _whole(model, args, decode | sizes)
 
 
@@ -70,10 +71,6 @@ def _check(args: argparse.Namespace, decode: dict[str, Any]) -> None:
         )
     if args.nbest not in (None, 1) and args.format != "json":
         raise UserError("--nbest lists hypotheses in JSON. Add --format json.")
-
-
-def _given(args: argparse.Namespace, names: str) -> dict[str, Any]:
-    return {name: value for name in names.split() if (value := getattr(args, name)) is not None}
 
 
 def _whole(model: Any, args: argparse.Namespace, settings: dict[str, Any]) -> None:
@@ -117,7 +114,7 @@ def _stream(model: Any, args: argparse.Namespace) -> None:
     from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 
     def show(name: object, rate: int, pieces: Iterable["np.ndarray"]) -> None:
-        stream = model.stream(sample_rate=rate, **_given(args, "chunk_size left_chunks"))
+        stream = model.stream(sample_rate=rate, **options.given(args, _CHUNKS))
         print(name, end="\t", flush=True)
         try:
             for piece in pieces:

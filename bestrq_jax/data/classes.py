@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Int
 
-from bestrq_jax.console import say
+from bestrq_jax.console import say, some
 from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.data.files import atomic
 from bestrq_jax.errors import UserError
@@ -41,10 +41,6 @@ def load_classes(assets: Path) -> list[str]:
 
 def classes_of(corpus: Corpus, column: str) -> list[str]:
     return sorted(pc.unique(corpus.text[column].take(corpus.entry)).to_pylist())
-
-
-def some(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def with_folder_classes(corpus: Corpus, column: str, splits: Collection[str] = ()) -> Corpus:

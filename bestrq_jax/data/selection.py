@@ -23,7 +23,6 @@ class DurationReport:
     too_long: int
     too_long_seconds: float
     split: int
-    split_seconds: float
     # What the split ones became.
     windows: int
 
@@ -48,11 +47,18 @@ def fit_durations(
     short_rows = int(short.sum()), int(corpus.samples[short].sum()) / SAMPLE_RATE
     if not split_long or not long.any():
         kept = corpus.take(~(short | long)) if short.any() or long.any() else corpus
-        return kept, DurationReport(*short_rows, *long_rows, 0, 0.0, 0)
+        return kept, DurationReport(*short_rows, *long_rows, 0, 0)
     counts = (~short).astype(np.int32)
     counts[long] = -(-corpus.samples[long] // longest)
-    report = DurationReport(*short_rows, 0, 0.0, *long_rows, int(counts[long].sum()))
+    report = DurationReport(*short_rows, 0, 0.0, long_rows[0], int(counts[long].sum()))
     return _split(corpus, counts), report
+
+
+def crop(corpus: Corpus, seconds: float | None) -> Corpus:
+    """Each row as the fewest equal pieces of up to `seconds`, if those are given."""
+    if not seconds:
+        return corpus
+    return fit_durations(corpus, min_seconds=0, max_seconds=seconds, split_long=True)[0]
 
 
 def _split(corpus: Corpus, counts: np.ndarray) -> Corpus:

@@ -20,6 +20,7 @@ from bestrq_jax.inference.batching import run_batches
 from bestrq_jax.inference.clips import Clip
 from bestrq_jax.inference.recogniser import Recogniser
 from bestrq_jax.inference.transcripts import Alternative, Transcript, Word
+from bestrq_jax.inference.windows import check_window
 from bestrq_jax.models import rnn_lm
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.seq2seq import Search
@@ -74,7 +75,9 @@ class AttentionRecogniser(Recogniser):
         task = self._task(decode)
         settings = asr_options.search_of(task.config, final=True, n_best=nbest)
         window_seconds = self.window_seconds if window_seconds is None else window_seconds
-        _check(settings, window_seconds, batch_seconds)
+        check_window(window_seconds, _LONGEST_WINDOW_SECONDS)
+        if not 1 <= nbest <= settings.beam:
+            raise UserError(f"nbest is {nbest}. Give 1 to the beam's {settings.beam}.")
         if (lm := task.shared(open_other)) is not self._lm[0]:
             self._lm = lm, jax.device_put(lm)
         fixed, window = (self.saved.weights, self._lm[1], settings), window_seconds * SAMPLE_RATE
@@ -128,16 +131,6 @@ class AttentionRecogniser(Recogniser):
         times = {"frame_seconds": self.frame_seconds, "seconds": samples / SAMPLE_RATE}
         best = Transcript.of(hypotheses, self.tokenizer, **times, finished=bool(found.ended[0]))
         return _Part(start, best, best.alternatives or [Alternative(best, hypotheses[0].score)])
-
-
-def _check(settings: Search, window_seconds: float, batch_seconds: float | None) -> None:
-    if not 1 <= settings.n_best <= settings.beam:
-        raise UserError(f"nbest is {settings.n_best}. Give 1 to the beam's {settings.beam}.")
-    if not 1 <= window_seconds <= _LONGEST_WINDOW_SECONDS:
-        most = _LONGEST_WINDOW_SECONDS
-        raise UserError(f"window_seconds is {window_seconds}. Give 1 to {most:g}.")
-    if batch_seconds is not None and not 0 < batch_seconds < math.inf:
-        raise UserError(f"batch_seconds is {batch_seconds}. Give a number above 0.")
 
 
 def _cut(clip: Clip, window: int) -> list[tuple[int, Clip]]:

@@ -13,10 +13,11 @@ from jaxtyping import Float, Int
 
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.data.parallel import map_in_order, usable_cores
+from bestrq_jax.errors import UserError
 from bestrq_jax.inference.clips import Clip
 
 # A CPU needs enough frames to repay reading the weights, and few enough to stay in its caches.
-CPU_BATCH_SECONDS, ACCELERATOR_BATCH_SECONDS = 41.0, 656.0
+_CPU_BATCH_SECONDS, _ACCELERATOR_BATCH_SECONDS = 41.0, 656.0
 _SHORTEST_RUNG = 32
 _RUNGS_AN_OCTAVE = 4
 _MOST_WORKERS = 4
@@ -69,6 +70,15 @@ def plan_batches(lengths: Sequence[int], budget: int) -> list[Batch]:
     return batches
 
 
+def batch_size(asked: float | None, on_cpu: float = _CPU_BATCH_SECONDS) -> float:
+    """The padded seconds of one call."""
+    if asked is None:
+        return on_cpu if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH_SECONDS
+    if not 0 < asked < math.inf:
+        raise UserError(f"batch_seconds is {asked}. Give a number above 0.")
+    return asked
+
+
 def run_batches(
     compute: Compute, clips: Sequence[Clip], *, stride: int, batch_seconds: float | None = None
 ) -> Iterator[tuple[int, Any | BadAudio]]:
@@ -76,11 +86,8 @@ def run_batches(
 
     A frame is `stride` samples. Longer clips come first, and equal ones in their order.
     """
-    if batch_seconds is None:
-        on_cpu = jax.default_backend() == "cpu"
-        batch_seconds = CPU_BATCH_SECONDS if on_cpu else ACCELERATOR_BATCH_SECONDS
     lengths = [clip.samples // stride + 1 for clip in clips]
-    batches = plan_batches(lengths, int(batch_seconds * SAMPLE_RATE / stride))
+    batches = plan_batches(lengths, int(batch_size(batch_seconds) * SAMPLE_RATE / stride))
 
     def run(batch: Batch) -> list[tuple[int, Any]]:
         members = [clips[index] for index in batch.members]

@@ -9,18 +9,15 @@ import numpy as np
 
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.console import progress
-from bestrq_jax.errors import UserError
-from bestrq_jax.inference.batching import run_batches
+from bestrq_jax.inference.batching import batch_size, run_batches
 from bestrq_jax.inference.clips import Clip, Inputs
 from bestrq_jax.inference.encoder import CompiledEncoder
 from bestrq_jax.inference.streaming import Stream, fits_a_stream
 from bestrq_jax.inference.view import Chunking, Layers
-from bestrq_jax.inference.windows import Window, split_windows
+from bestrq_jax.inference.windows import Window, check_window, split_windows
 
 Blocks = Iterator[np.ndarray]
 """A clip's frames, in order along the last axis but one. Iterating may raise `BadAudio`."""
-
-_LONGEST_WINDOW_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -33,12 +30,8 @@ class Embedder:
     doing: str = "embedding"
 
     def __post_init__(self) -> None:
-        if not 1 <= self.window_seconds <= _LONGEST_WINDOW_SECONDS:
-            raise UserError(
-                f"window_seconds is {self.window_seconds}. Give 1 to {_LONGEST_WINDOW_SECONDS}."
-            )
-        if self.batch_seconds is not None and not 0 < self.batch_seconds < np.inf:
-            raise UserError(f"batch_seconds is {self.batch_seconds}. Give a number above 0.")
+        check_window(self.window_seconds)
+        batch_size(self.batch_seconds)
 
     def shape(self, clip: Clip) -> tuple[int, ...]:
         return self.layers.shape(self.encoder.frames(clip.samples), self.encoder.width)

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -15,7 +14,7 @@ from bestrq_jax.audio.writing import write_wav
 from bestrq_jax.console import warn
 from bestrq_jax.data.files import atomic
 from bestrq_jax.errors import UserError
-from bestrq_jax.inference.batching import ACCELERATOR_BATCH_SECONDS
+from bestrq_jax.inference.batching import batch_size
 from bestrq_jax.inference.clips import ArrayClip, Audio, FileClip, Inputs, gather, gather_named
 from bestrq_jax.inference.enhancing import Blocks, Enhancing
 from bestrq_jax.inference.loading import Loaded, Written, output_folder, write_each
@@ -101,10 +100,7 @@ class SpeechEnhancer(Loaded):
         return write_each(inputs, paths, enhancing(recordings), write)
 
     def _enhancing(self, batch_seconds: float | None) -> Enhancing:
-        if batch_seconds is None:
-            on_cpu = jax.default_backend() == "cpu"
-            batch_seconds = _CPU_BATCH_SECONDS if on_cpu else ACCELERATOR_BATCH_SECONDS
-        return Enhancing(self._compute, self._hop, batch_seconds)
+        return Enhancing(self._compute, self._hop, batch_size(batch_seconds, _CPU_BATCH_SECONDS))
 
 
 def _files(inputs: Inputs, channel: int | None) -> dict[int, Recording]:

@@ -11,7 +11,6 @@ import soxr
 
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.console import progress
-from bestrq_jax.errors import UserError
 from bestrq_jax.inference.batching import Compute, run_batches
 from bestrq_jax.inference.recordings import Frames, Recording
 from bestrq_jax.inference.windows import WINDOW_SECONDS, split_windows
@@ -80,10 +79,6 @@ class Enhancing:
     """Gives each row's audio and `top_gain`."""
     hop: int
     batch_seconds: float
-
-    def __post_init__(self) -> None:
-        if not 0 < self.batch_seconds < np.inf:
-            raise UserError(f"batch_seconds is {self.batch_seconds}. Give a number above 0.")
 
     def __call__(self, recordings: Mapping[int, Recording]) -> Iterator[tuple[int, Blocks]]:
         """Each one's key and result, in no set order. Use up one's blocks before the next's."""

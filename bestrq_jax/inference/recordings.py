@@ -10,7 +10,14 @@ from numpy.typing import ArrayLike
 
 from bestrq_jax.audio.decoders import open_decoder, pcm_to_float
 from bestrq_jax.audio.headers import TRUNCATED, Header
-from bestrq_jax.audio.reading import SAMPLE_RATE, SEGMENT_SLACK, BadAudio, model_samples, probe
+from bestrq_jax.audio.reading import (
+    SAMPLE_RATE,
+    SEGMENT_SLACK,
+    BadAudio,
+    channel_problem,
+    model_samples,
+    probe,
+)
 from bestrq_jax.data.corpus import Utterance
 
 Frames = Float[np.ndarray, "frames channels"]
@@ -24,11 +31,10 @@ class Recording(NamedTuple):
 
     def only(self, channel: int | None) -> "Recording":
         """One channel of it, or with None all. A mono recording gives its only one."""
-        if channel is None or (self.header.channels == 1 and channel >= 0):
+        if problem := channel_problem(self.header.channels, channel):
+            raise BadAudio(self.source, problem)
+        if channel is None or self.header.channels == 1:
             return self
-        if not 0 <= channel < self.header.channels:
-            count = self.header.channels
-            raise BadAudio(self.source, f"has no channel {channel}; its {count} are counted from 0")
         return self._replace(
             header=self.header._replace(channels=1),
             read=lambda start, stop: self.read(start, stop)[:, [channel]],

@@ -10,8 +10,8 @@ from bestrq_jax.console import warn
 from bestrq_jax.data.files import atomic
 from bestrq_jax.errors import UserError
 from bestrq_jax.inference.clips import Audio, Inputs, gather, gather_named
-from bestrq_jax.inference.loading import Loaded, Written, output_folder
-from bestrq_jax.inference.speaker_outputs import Listener
+from bestrq_jax.inference.loading import Loaded, Written, output_folder, write_each
+from bestrq_jax.inference.speaker_outputs import Listener, Outputs
 from bestrq_jax.tasks.speaker import SpeakerID
 from bestrq_jax.tasks.speaker_scores import unit
 from bestrq_jax.training.saved import Saved
@@ -101,16 +101,13 @@ class SpeakerClassifier(Loaded):
         """`embed` of files, folders and manifests into `.npy` files."""
         folder, inputs = output_folder(out), gather_named(audio, channel=channel, root=root)
         assert inputs.names is not None
-        files = {}
-        for index, outputs in self.outputs(inputs, **options):
-            files[index] = folder / f"{inputs.names[index]}.npy"
-            with atomic(files[index]) as partial, partial.open("wb") as file:
+        paths = [folder / f"{name}.npy" for name in inputs.names]
+
+        def write(index: int, outputs: Outputs) -> None:
+            with atomic(paths[index]) as partial, partial.open("wb") as file:
                 np.save(file, outputs.vector)
-        return Written(
-            [files[index] for index in sorted(files)],
-            sum(inputs.clips[index].samples for index in files) / SAMPLE_RATE,
-            inputs.left_out + len(inputs.clips) - len(files),
-        )
+
+        return write_each(inputs, paths, self.outputs(inputs, **options), write)
 
 
 def _gather(audio: Audio, sample_rate: int, options: dict[str, Any]) -> Inputs:

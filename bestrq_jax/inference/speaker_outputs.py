@@ -12,15 +12,14 @@ from jaxtyping import Array, Float, Int
 
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.console import progress
-from bestrq_jax.errors import UserError
-from bestrq_jax.inference.batching import ACCELERATOR_BATCH_SECONDS, CPU_BATCH_SECONDS, run_batches
+from bestrq_jax.inference.batching import batch_size, run_batches
 from bestrq_jax.inference.clips import Clip, Inputs
+from bestrq_jax.inference.windows import LONGEST_WINDOW_SECONDS, check_window
 from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.tasks.encoders import filterbank_of
 from bestrq_jax.training.saved import Saved
 
-_LONGEST_WINDOW_SECONDS = 600
 _CALLS_A_BATCH = 4
 
 
@@ -47,19 +46,16 @@ class Listener:
         fewest equal windows that fit, as it does in validation.
         """
         if window_seconds is None:
-            window_seconds = min(self.saved.config.data.max_seconds, _LONGEST_WINDOW_SECONDS)
-        elif not 1 <= window_seconds <= _LONGEST_WINDOW_SECONDS:
-            limit = _LONGEST_WINDOW_SECONDS
-            raise UserError(f"window_seconds is {window_seconds}. Give 1 to {limit}.")
-        if batch_seconds is not None and not 0 < batch_seconds < np.inf:
-            raise UserError(f"batch_seconds is {batch_seconds}. Give a number above 0.")
+            window_seconds = min(self.saved.config.data.max_seconds, LONGEST_WINDOW_SECONDS)
+        else:
+            check_window(window_seconds)
         cut = [_windows(clip, round(window_seconds * SAMPLE_RATE)) for clip in inputs.clips]
         windows = [window for each in cut for window in each]
         owners = [index for index, each in enumerate(cut) for _ in each]
 
         found = defaultdict(list)
         seconds = np.ceil(sum(clip.samples for clip in inputs.clips) / SAMPLE_RATE)
-        results = self._run_batches(windows, batch_seconds)
+        results = self._run_batches(windows, batch_size(batch_seconds))
         with progress("listening (seconds of audio)", seconds) as advance:
             for row, result in results:
                 advance(windows[row].samples / SAMPLE_RATE)
@@ -72,10 +68,8 @@ class Listener:
                 else:
                     yield index, jax.tree.map(lambda *each: np.mean(each, axis=0), *parts)
 
-    def _run_batches(self, clips: list[Clip], seconds: float | None) -> Iterator[tuple[int, Any]]:
+    def _run_batches(self, clips: list[Clip], seconds: float) -> Iterator[tuple[int, Any]]:
         """This model is slow to compile for what it computes, so it plans several calls as one."""
-        on_cpu = jax.default_backend() == "cpu"
-        seconds = seconds or (CPU_BATCH_SECONDS if on_cpu else ACCELERATOR_BATCH_SECONDS)
 
         def compute(audio: np.ndarray, samples: np.ndarray) -> Any:
             rows = min(len(audio), max(1, int(seconds * SAMPLE_RATE) // audio.shape[1]))

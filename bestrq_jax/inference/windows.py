@@ -5,6 +5,7 @@ from typing import NamedTuple
 from bestrq_jax.errors import UserError
 
 WINDOW_SECONDS = 60.0
+LONGEST_WINDOW_SECONDS = 600
 _MARGINS_A_WINDOW = 12
 
 
@@ -14,6 +15,11 @@ class Window(NamedTuple):
     """In samples of the recording."""
     kept: slice
     """In frames of the window."""
+
+
+def check_window(seconds: float, most: float = LONGEST_WINDOW_SECONDS) -> None:
+    if not 1 <= seconds <= most:
+        raise UserError(f"window_seconds is {seconds}. Give 1 to {most:g}.")
 
 
 def split_windows(samples: int, *, stride: int, frames: int, unit: int = 1) -> list[Window]:

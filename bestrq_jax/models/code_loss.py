@@ -49,7 +49,7 @@ def code_loss(
 ) -> tuple[Float[Array, ""], Codes]:
     """The weighted sum over frames, as a mean over codebooks."""
     totals, codes = lax.map(
-        lambda each: _one(encoded, *each, wanted, objective), (heads, codebooks)
+        lambda each: _one(encoded, each[0], each[1], wanted, objective), (heads, codebooks)
     )
     return totals.mean(), codes
 

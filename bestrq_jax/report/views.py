@@ -43,7 +43,7 @@ def _pretraining(sample: Sample) -> list[Element]:
         first = (each[0].reshape(len(features), -1) for each in codes)
         return features, batch["masked"], batch["positions"], *first
 
-    rows = [
+    rows: list[tuple[Any, ...]] = [
         (utterance, features, *(each[:masked] for each in slots))
         for utterance, (features, masked, *slots) in sample.outputs(compute)
     ]
@@ -157,7 +157,7 @@ def _sounds(sample: Sample) -> list[Element]:
 def _player(name: str, audio: np.ndarray) -> Element:
     power, *_ = specgram(np.pad(audio, 256), 400, 1, noverlap=240)
     axes = (drawn := pictures.figure(4.2, 1.7)).add_subplot()
-    decibels = 10 * np.log10(power.T + 1e-12)
+    decibels = 10 * np.log10(np.transpose(power) + 1e-12)
     pictures.spectrogram(axes, decibels, len(audio) / SAMPLE_RATE, vmin=-65, vmax=10)
     soundfile.write(content := io.BytesIO(), audio, SAMPLE_RATE, format="WAV")
     player = pictures.picture(drawn, name)

@@ -22,16 +22,16 @@ from bestrq_jax.models.ctc import ctc_loss
 from bestrq_jax.models.primitives import argmax
 from bestrq_jax.models.seq2seq import Seq2Seq
 from bestrq_jax.models.weights import Weights
-from bestrq_jax.tasks import asr_lengths, asr_options, encoders, feature_statistics, vocabulary
+from bestrq_jax.tasks import asr_lengths, asr_options, encoders, vocabulary
 from bestrq_jax.tasks.asr_lm import Borrowed
-from bestrq_jax.tasks.augmenting import Augmenter
+from bestrq_jax.tasks.on_features import OnFeatures
 from bestrq_jax.tasks.protocol import SHARED, Batch, Corpora, Metric, OpenRun, Record, Seeds
 from bestrq_jax.tasks.recognition import Recognition
 from bestrq_jax.torch_compat.asr import ASRConverter
 from bestrq_jax.torch_compat.lm import STORED, stored_weights
 
 
-class ASR(Recognition):
+class ASR(Recognition, OnFeatures):
     architecture, encoder_keys = asr_options.KEYS, asr_options.ENCODER_KEYS
     anneal_by = "wer"
     interface = "bestrq_jax.inference.asr:AttentionRecogniser"
@@ -39,16 +39,17 @@ class ASR(Recognition):
 
     def __init__(self, config: ConfigDict, assets: Path) -> None:
         super().__init__(config, assets)
-        asr_options.settle(config)
-        self.frozen = asr_options.frozen(config)
-        self.filterbank = encoders.filterbank_of(config)
-        self.augmenter = Augmenter(config)
         self.most_tokens: Sequence[tuple[int, int]] = ()
         """`asr_lengths` of the data, where that is known beforehand."""
         self._borrowed: Borrowed | None = None
         self._other_lm: str | Path | None = None
         self._lm: Weights | None = None
         self._learns_tokens = True
+
+    def settle(self, config: ConfigDict) -> None:
+        asr_options.settle(config)
+        # Only weights that were learned elsewhere are worth freezing.
+        self.frozen = encoders.FROZEN[config.model.freeze] if config.init_from else ()
 
     def adjust(self, settings: Mapping[str, Any]) -> Self:
         """Also takes `lm`, a run whose language model takes the place of this run's own."""
@@ -110,7 +111,7 @@ class ASR(Recognition):
             np.concatenate([counts[fits], *map(self._count_tokens, held_out)]),
             train.samples.max(),
         )
-        feature_statistics.write(self.assets, train, self.filterbank, self.config.data.channel)
+        self.gather_statistics(train)
         return corpora | {"train": train}
 
     def _count_tokens(self, corpus: Corpus) -> np.ndarray:
@@ -120,22 +121,18 @@ class ASR(Recognition):
         return () if self.same_tokens(parent) else ("embedding", "ctc_head.", "head.")
 
     def use(self, corpora: Corpora) -> list[str]:
-        self.augmenter.use(corpora)
         self.most_tokens = asr_lengths.read(self.assets)
         lm = "with the run's copy of its" if (self.assets / STORED).exists() else "without a"
         return [
             f"tokens:   {self.tokenizer.size:,}; the full search is {lm} language model",
-            *self.augmenter.notes(),
+            *super().use(corpora),
         ]
-
-    def start(self, model: Seq2Seq) -> None:
-        feature_statistics.install(self.assets, model.encoder.normaliser)
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> Seq2Seq:
         return asr_options.build(self.config, self.tokenizer.size, rngs, dtype)
 
     def blank(self, samples: int) -> dict[str, np.ndarray]:
-        frames, room = encoders.room(self.filterbank, self.augmenter.room(samples))
+        frames, room = self.room(samples)
         most = max((count for start, count in self.most_tokens if start <= samples), default=frames)
         tokens = np.zeros(encoders.even(min(most, frames) + 1), np.int32)
         return self.augmenter.blank(room) | {"tokens": tokens, "length": np.zeros((), np.int32)}

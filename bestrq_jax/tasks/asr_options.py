@@ -20,7 +20,6 @@ KEYS = tuple(
     dict.fromkeys([*ENCODER_KEYS, *(f"model.{key}" for key in (*crdnn.SIZES, *seq2seq.SIZES))])
 )
 
-_FROZEN = {"nothing": (), "front_end": ("encoder.front_end.",), "encoder": ("encoder.",)}
 _ENCODER_SHARE_OF_RATE = 0.4
 _WIDEST_BEAM = 1000
 
@@ -35,7 +34,7 @@ def settle(config: ConfigDict) -> None:
     vocabulary.check(config)
     _check_search(config)
     require(checks.one_of("crdnn", "conformer"), "encoder")
-    require(checks.one_of(*_FROZEN), "freeze")
+    require(checks.one_of(*encoders.FROZEN), "freeze")
     require(checks.POSITIVE, "embedding decoder_width attention_width location_channels")
     require(checks.NOT_NEGATIVE, "location_radius ctc_epochs")
     require(checks.BELOW_ONE, "dropout label_smoothing ctc_weight blank_share")
@@ -50,7 +49,7 @@ def settle(config: ConfigDict) -> None:
     require(checks.POSITIVE if model.dense_layers else checks.NOT_NEGATIVE, "dense_width")
     require(checks.NOT_NEGATIVE, "dense_layers")
     require(checks.Rule("numbers above 0", lambda sizes: min(sizes) > 0), "conv_channels")
-    require(checks.Rule("1 or more", lambda ms: ms >= 1), "window_ms hop_ms")
+    require(checks.ONE_OR_MORE, "window_ms hop_ms")
     require(checks.Rule("peak, for a CRDNN", "peak".__eq__), "floor")
     require(checks.Rule("4, for a CRDNN", lambda by: by == 4), "subsampling")
     require(checks.one_of("utterance", "fixed"), "normalisation")
@@ -69,11 +68,6 @@ def _check_search(config: ConfigDict) -> None:
     require(*checks.BELOW_ONE, "ctc_weight")
     # Log-probabilities are negative, so at 1 or less no sentence could ever end.
     require("above 1, or 0 for none", lambda value: value == 0 or value > 1, "end_threshold")
-
-
-def frozen(config: ConfigDict) -> tuple[str, ...]:
-    """Only weights that were learned elsewhere are worth freezing."""
-    return _FROZEN[config.model.freeze] if config.init_from else ()
 
 
 def search_of(config: ConfigDict, *, final: bool, n_best: int = 1) -> Search:

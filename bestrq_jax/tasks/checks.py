@@ -15,6 +15,8 @@ class Rule(NamedTuple):
 
 POSITIVE = Rule("above 0", lambda value: value > 0)
 NOT_NEGATIVE = Rule("0 or more", lambda value: value >= 0)
+ONE_OR_MORE = Rule("1 or more", lambda value: value >= 1)
+CROP = Rule("0.1 or more", lambda seconds: seconds >= 0.1)
 SHARE = Rule("from 0 to 1", lambda value: 0 <= value <= 1)
 BELOW_ONE = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 

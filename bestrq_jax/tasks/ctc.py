@@ -24,35 +24,31 @@ from bestrq_jax.models.conformer import Chunks
 from bestrq_jax.models.ctc import CTCModel, ctc_loss
 from bestrq_jax.models.hashing import fold
 from bestrq_jax.models.primitives import argmax
-from bestrq_jax.tasks import checks, encoders, feature_statistics
-from bestrq_jax.tasks.augmenting import Augmenter
+from bestrq_jax.tasks import checks, encoders
+from bestrq_jax.tasks.on_features import OnFeatures
 from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds
 from bestrq_jax.tasks.recognition import Recognition, case_of
 from bestrq_jax.torch_compat.ctc import CTCConverter
 
-_FROZEN = {"nothing": (), "front_end": ("encoder.front_end.",), "encoder": ("encoder.",)}
 _CHUNKED_SHARE = 0.6
 _NGRAM_BEAM = 200
 
 
-class CTC(Recognition):
+class CTC(Recognition, OnFeatures):
     architecture = (*encoders.KEYS, "model.head_layers", "model.head_width")
     encoder_keys, adaptable = encoders.KEYS, encoders.ADAPTABLE
     interface = "bestrq_jax.inference.ctc:CTCRecogniser"
     converter = CTCConverter()
 
-    def __init__(self, config: ConfigDict, assets: Path) -> None:
-        super().__init__(config, assets)
-        self.options = options = config.model
+    def settle(self, config: ConfigDict) -> None:
+        options = config.model
         if options.chunk_probability is None:
             causal = options.floor == options.normalisation == "fixed"
             options.chunk_probability = _CHUNKED_SHARE * causal
         if options.freeze == "auto":
             options.freeze = "front_end" if config.init_from else "nothing"
         _check(config)
-        self.frozen = _FROZEN[options.freeze]
-        self.filterbank = encoders.filterbank_of(config)
-        self.augmenter = Augmenter(config)
+        self.frozen = encoders.FROZEN[options.freeze]
 
     @cached_property
     def search(self) -> BeamSearch | None:
@@ -94,7 +90,7 @@ class CTC(Recognition):
                 " the tokenizer knows. Check the manifest, or set model.tokens=unigram."
             )
         train = keep(train, fits, "whose transcript is too long for the audio, or has no token")
-        feature_statistics.write(self.assets, train, self.filterbank, config.data.channel)
+        self.gather_statistics(train)
         return corpora | {"train": train}
 
     def _choose_tokenizer(self, train: Corpus, parent: Path | None) -> tokenizers.Tokenizer:
@@ -114,11 +110,7 @@ class CTC(Recognition):
         return () if self.same_tokens(parent) else ("head.output.",)
 
     def use(self, corpora: Corpora) -> list[str]:
-        self.augmenter.use(corpora)
-        return [f"tokens:   {self.tokenizer.size:,}", *self.augmenter.notes()]
-
-    def start(self, model: CTCModel) -> None:
-        feature_statistics.install(self.assets, model.encoder.normaliser)
+        return [f"tokens:   {self.tokenizer.size:,}", *super().use(corpora)]
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> CTCModel:
         head = {key: self.options[f"head_{key}"] for key in ("layers", "width", "dropout")}
@@ -126,7 +118,7 @@ class CTC(Recognition):
         return CTCModel(encoder=encoders.options_of(self.config), head=head, dtype=dtype, rngs=rngs)
 
     def blank(self, samples: int) -> dict[str, np.ndarray]:
-        frames, room = encoders.room(self.filterbank, self.augmenter.room(samples))
+        frames, room = self.room(samples)
         counts = {name: np.zeros((), np.int32) for name in ("length", "chunk_size", "left_chunks")}
         return self.augmenter.blank(room) | counts | {"tokens": np.zeros(frames, np.int32)}
 
@@ -188,6 +180,6 @@ def _check(config: ConfigDict) -> None:
     encoders.check(config)
     checks.require(config, checks.POSITIVE, "model", "head_layers head_width vocabulary")
     checks.require(config, checks.BELOW_ONE, "model", "head_dropout blank_share")
-    checks.require(config, checks.one_of(*_FROZEN, "auto"), "model", "freeze")
+    checks.require(config, checks.one_of(*encoders.FROZEN, "auto"), "model", "freeze")
     checks.require(config, checks.one_of("characters", "unigram", "bpe"), "model", "tokens")
     checks.require(config, checks.POSITIVE, "decode", "beam")

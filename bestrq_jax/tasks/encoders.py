@@ -24,6 +24,8 @@ _SIZES = (
 )
 
 KEYS = tuple(f"model.{key}" for key in (*_FEATURES, *_SIZES))
+FROZEN = {"nothing": (), "front_end": ("encoder.front_end.",), "encoder": ("encoder.",)}
+"""By `model.freeze`, the starts of the names of the weights that are not trained."""
 ADAPTABLE = ("model.floor", "model.normalisation")
 
 
@@ -64,7 +66,7 @@ def check(config: ConfigDict) -> None:
         checks.require(config, rule, "model", names)
 
     require(checks.POSITIVE, "mels layers width heads ffn kernel")
-    require(checks.Rule("1 or more", lambda ms: ms >= 1), "window_ms hop_ms")
+    require(checks.ONE_OR_MORE, "window_ms hop_ms")
     require(checks.pair_of(checks.POSITIVE), "conv_channels")
     require(checks.BELOW_ONE, "dropout")
     require(checks.one_of("peak", "fixed"), "floor")

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from bestrq_jax.audio import quality
 from bestrq_jax.audio.stft import STFT, Audio
 from bestrq_jax.data.corpus import Corpus, Utterance
-from bestrq_jax.data.selection import fit_durations
+from bestrq_jax.data.selection import crop
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.enhancer import Enhancer, waveform_error
 from bestrq_jax.models.hashing import Seed
@@ -56,12 +56,7 @@ class Enhancement(Task):
         return corpus
 
     def prepare(self, corpora: Corpora, parent: Path | None) -> Corpora:
-        if not (seconds := self.config.data.crop_seconds):
-            return corpora
-        crops, _ = fit_durations(
-            corpora["train"], min_seconds=0, max_seconds=seconds, split_long=True
-        )
-        return corpora | {"train": crops}
+        return corpora | {"train": crop(corpora["train"], self.config.data.crop_seconds)}
 
     def use(self, corpora: Corpora) -> list[str]:
         self.augmenter.use(corpora)
@@ -150,7 +145,7 @@ def _check(config: ConfigDict, stft: STFT) -> None:
     checks.require(config, checks.BELOW_ONE, "model", "dropout")
     checks.require(config, checks.SHARE, "model", "first_mask")
     checks.require(config, checks.one_of("features", "waveform"), "model", "loss")
-    checks.require(config, checks.Rule("0.1 or more", lambda s: s >= 0.1), "data", "crop_seconds")
+    checks.require(config, checks.CROP, "data", "crop_seconds")
     fraction = checks.Rule("above 0 and at most 1", lambda share: 0 < share <= 1)
     checks.require(config, fraction, "augment", "probability")
     gains = checks.Rule(

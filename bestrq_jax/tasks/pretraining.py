@@ -20,47 +20,35 @@ from bestrq_jax.models.bestrq import BestRQ, Mask
 from bestrq_jax.models.code_loss import Codes
 from bestrq_jax.models.conformer import Chunks
 from bestrq_jax.models.hashing import chance, random_normal
-from bestrq_jax.tasks import checks, encoders, feature_statistics
-from bestrq_jax.tasks.augmenting import Augmenter
-from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds, Task
+from bestrq_jax.tasks import checks, encoders
+from bestrq_jax.tasks.on_features import OnFeatures
+from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds
 from bestrq_jax.torch_compat.bestrq import BestRQConverter
 
 _COLLAPSED_SHARE = 0.5
 _CODE_SIZES = ("codebooks", "codes", "code_size")
 
 
-class Pretraining(Task):
+class Pretraining(OnFeatures):
     splits_long_audio = True
     architecture = (*encoders.KEYS, *(f"model.{key}" for key in _CODE_SIZES))
     encoder_keys, adaptable = encoders.KEYS, encoders.ADAPTABLE
     interface = "bestrq_jax.inference.model:Model"
     converter = BestRQConverter()
 
-    def __init__(self, config: ConfigDict, assets: Path) -> None:
-        super().__init__(config, assets)
+    def settle(self, config: ConfigDict) -> None:
         _check(config)
-        self.options = config.model
-        self.filterbank = encoders.filterbank_of(config)
-        self.augmenter = Augmenter(config)
 
     def prepare(self, corpora: Corpora, parent: Path | None) -> Corpora:
-        channel = self.config.data.channel
-        feature_statistics.write(self.assets, corpora["train"], self.filterbank, channel)
+        self.gather_statistics(corpora["train"])
         return corpora
-
-    def use(self, corpora: Corpora) -> list[str]:
-        self.augmenter.use(corpora)
-        return self.augmenter.notes()
-
-    def start(self, model: BestRQ) -> None:
-        feature_statistics.install(self.assets, model.encoder.normaliser)
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> BestRQ:
         codes = {key: self.options[key] for key in _CODE_SIZES}
         return BestRQ(**encoders.options_of(self.config), **codes, dtype=dtype, rngs=rngs)
 
     def blank(self, samples: int) -> dict[str, np.ndarray]:
-        frames, room = encoders.room(self.filterbank, self.augmenter.room(samples))
+        frames, room = self.room(samples)
         slots = encoders.even(math.floor(self.options.mask_share * frames) + 1)
         return self.augmenter.blank(room) | {
             "positions": np.zeros(slots, np.int32),

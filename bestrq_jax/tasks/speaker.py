@@ -14,17 +14,17 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from bestrq_jax.audio.reading import SAMPLE_RATE
-from bestrq_jax.console import say, warn
+from bestrq_jax.console import say, some, warn
 from bestrq_jax.data import classes
 from bestrq_jax.data.corpus import Corpus, Utterance
 from bestrq_jax.data.labels import labelled
-from bestrq_jax.data.selection import fit_durations
+from bestrq_jax.data.selection import crop
 from bestrq_jax.errors import UserError
 from bestrq_jax.models.primitives import argmax
 from bestrq_jax.models.xvector import SpeakerModel
 from bestrq_jax.tasks import encoders, speaker_options
-from bestrq_jax.tasks.augmenting import Augmenter
-from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds, Task
+from bestrq_jax.tasks.on_features import OnFeatures
+from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds
 from bestrq_jax.tasks.speaker_scores import pack, score_records
 from bestrq_jax.torch_compat.speaker import SpeakerConverter
 
@@ -32,19 +32,16 @@ _UNKNOWN = -1
 _LIKELIEST = 5
 
 
-class SpeakerID(Task):
+class SpeakerID(OnFeatures):
     splits_long_audio = True
     architecture, encoder_keys = speaker_options.KEYS, speaker_options.ENCODER_KEYS
     best_by = "error"
     interface = "bestrq_jax.inference.speaker:SpeakerClassifier"
     converter = SpeakerConverter()
 
-    def __init__(self, config: ConfigDict, assets: Path) -> None:
-        super().__init__(config, assets)
+    def settle(self, config: ConfigDict) -> None:
         speaker_options.settle(config)
-        self.column, self.frozen = config.data.label, speaker_options.frozen(config)
-        self.filterbank = encoders.filterbank_of(config)
-        self.augmenter = Augmenter(config)
+        self.column, self.frozen = config.data.label, encoders.FROZEN[config.model.freeze]
 
     @cached_property
     def classes(self) -> list[str]:
@@ -70,13 +67,13 @@ class SpeakerID(Task):
             )
         if flattered:
             say(
-                f"{len(flattered):,} classes ({classes.some(flattered, 3)}) have fewer than three"
+                f"{len(flattered):,} classes ({some(flattered, 3)}) have fewer than three"
                 " recordings, so they are split by utterance. This flatters the error."
             )
         return corpora | {name: part for name, part in zip(names, parts, strict=True) if len(part)}
 
     def prepare(self, corpora: Corpora, parent: Path | None) -> Corpora:
-        train, crop = corpora["train"], self.config.data.crop_seconds
+        train = corpora["train"]
         names = classes.classes_of(train, self.column)
         if len(names) < 2:
             raise UserError(
@@ -89,26 +86,26 @@ class SpeakerID(Task):
         for split in sorted(corpora.keys() & {"valid", "test"}):
             if new := sorted(set(classes.classes_of(corpora[split], self.column)) - set(names)):
                 warn(
-                    f"data.{split} has the {self.column} {classes.some(new, 10)}, which training"
+                    f"data.{split} has the {self.column} {some(new, 10)}, which training"
                     " lacks. Those utterances count for the EER, but not for the error."
                 )
-        if crop:
-            train, _ = fit_durations(train, min_seconds=0, max_seconds=crop, split_long=True)
-        return corpora | {"train": train}
+        return corpora | {"train": crop(train, self.config.data.crop_seconds)}
 
     def renewed(self, parent: Path) -> tuple[str, ...]:
         return () if classes.load_classes(parent) == self.classes else ("classifier.output.",)
 
     def use(self, corpora: Corpora) -> list[str]:
-        self.augmenter.use(corpora)
         if self._indices.keys().isdisjoint(classes.classes_of(corpora["valid"], self.column)):
             self.best_by = self.anneal_by = "eer"
         longest = corpora["train"].samples.max() / SAMPLE_RATE
         return [
             f"classes:  {len(self.classes):,} of {self.column}; best by {self.best_by}",
             *speaker_options.keep_updates_whole(self.config.train, float(longest)),
-            *self.augmenter.notes(),
+            *super().use(corpora),
         ]
+
+    def start(self, model: SpeakerModel) -> None:
+        """An x-vector has no statistics, and a Conformer brings its own."""
 
     def build_model(self, rngs: nnx.Rngs, dtype: DTypeLike) -> SpeakerModel:
         options = speaker_options.of_model(self.config)
@@ -116,7 +113,7 @@ class SpeakerID(Task):
         return SpeakerModel(filterbank=self.filterbank, **options, dtype=dtype, rngs=rngs)
 
     def blank(self, samples: int) -> dict[str, np.ndarray]:
-        _, room = encoders.room(self.filterbank, self.augmenter.room(samples))
+        _, room = self.room(samples)
         return self.augmenter.blank(room) | {"label": np.zeros((), np.int32)}
 
     def load(

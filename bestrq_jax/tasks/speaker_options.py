@@ -12,7 +12,6 @@ _SIZES = ("tdnn_channels", "tdnn_channels_out", "tdnn_kernels", "tdnn_dilations"
 ENCODER_KEYS = ("model.encoder", *encoders.KEYS)
 KEYS = (*ENCODER_KEYS, *(f"model.{key}" for key in _SIZES))
 
-_FROZEN = {"nothing": (), "front_end": ("encoder.front_end.",), "encoder": ("encoder.",)}
 _ENCODER_SHARE_OF_RATE = 0.1
 _FEW_ROWS = 8
 
@@ -25,18 +24,18 @@ def settle(config: ConfigDict) -> None:
 
     model, train = config.model, config.train
     require(checks.one_of("xvector", "conformer"), "encoder")
-    require(checks.one_of(*_FROZEN), "freeze")
+    require(checks.one_of(*encoders.FROZEN), "freeze")
     require(checks.POSITIVE, "mels tdnn_channels tdnn_channels_out emb_dim")
     odd = checks.Rule("odd numbers", lambda taps: all(n > 0 and n % 2 for n in taps))
     require(odd, "tdnn_kernels")
     layers = len(model.tdnn_kernels)
     wanted = f"{layers} numbers above 0, one for each of model.tdnn_kernels"
     require(checks.Rule(wanted, lambda by: len(by) == layers and min(by) > 0), "tdnn_dilations")
-    checks.require(config, checks.Rule("0.1 or more", lambda s: s >= 0.1), "data", "crop_seconds")
+    checks.require(config, checks.CROP, "data", "crop_seconds")
     several = checks.Rule("2 or more, for batch norm", lambda rows: rows > 1)
     checks.require(config, several, "train", "rows_per_update")
     if model.encoder == "xvector":
-        require(checks.Rule("1 or more", lambda ms: ms >= 1), "window_ms hop_ms")
+        require(checks.ONE_OR_MORE, "window_ms hop_ms")
         require(checks.Rule("peak, for an x-vector", "peak".__eq__), "floor")
         require(checks.Rule("mean, for an x-vector", "mean".__eq__), "normalisation")
         return
@@ -45,10 +44,6 @@ def settle(config: ConfigDict) -> None:
     encoders.check(config)
     if model.freeze != "encoder" and train.encoder_learning_rate is None:
         train.encoder_learning_rate = _ENCODER_SHARE_OF_RATE * train.learning_rate
-
-
-def frozen(config: ConfigDict) -> tuple[str, ...]:
-    return _FROZEN[config.model.freeze]
 
 
 def of_model(config: ConfigDict) -> dict[str, Any]:

@@ -23,28 +23,24 @@ from bestrq_jax.models.encoder import SpeechEncoder
 from bestrq_jax.models.hashing import Seed
 from bestrq_jax.models.layers import Initialiser
 from bestrq_jax.models.under_head import StackedMels, UnderHead
-from bestrq_jax.tasks import checks, encoders, feature_statistics
-from bestrq_jax.tasks.augmenting import Augmenter
-from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds, Task
+from bestrq_jax.tasks import checks, encoders
+from bestrq_jax.tasks.on_features import OnFeatures
+from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds
 
 _LEARNED = "labels.json"
-_FROZEN = {"nothing": (), "encoder": ("encoder.",)}
 
 
-class Supervised(Task):
+class Supervised(OnFeatures):
     """A task gives `learn`, `target`, `blank_target`, `build_head`, `measure` and `answer`."""
 
     architecture = encoder_keys = ("model.encoder", *encoders.KEYS)
     interface = "bestrq_jax.inference.predictor:Predictor"
 
-    def __init__(self, config: ConfigDict, assets: Path) -> None:
-        super().__init__(config, assets)
+    def settle(self, config: ConfigDict) -> None:
         encoders.check(config)
         checks.require(config, checks.one_of("filterbank", "conformer"), "model", "encoder")
-        checks.require(config, checks.one_of(*_FROZEN), "model", "freeze")
-        self.frozen = _FROZEN[config.model.freeze]
-        self.filterbank = encoders.filterbank_of(config)
-        self.augmenter = Augmenter(config)
+        checks.require(config, checks.one_of("nothing", "encoder"), "model", "freeze")
+        self.frozen = encoders.FROZEN[config.model.freeze]
 
     @abstractmethod
     def learn(self, train: Iterable[Utterance]) -> Any:
@@ -89,7 +85,7 @@ class Supervised(Task):
 
     def frames(self, utterance: Utterance) -> int:
         """The most frames that the head can be given for it."""
-        return encoders.room(self.filterbank, self.augmenter.room(utterance.samples))[0]
+        return self.room(utterance.samples)[0]
 
     @cached_property
     def learned(self) -> Any:
@@ -105,22 +101,15 @@ class Supervised(Task):
         for split in corpora.keys() & {"valid", "test"}:
             for utterance in corpora[split]:
                 self.target(utterance)
-        feature_statistics.write(self.assets, train, self.filterbank, self.config.data.channel)
+        self.gather_statistics(train)
         return corpora
 
     def renewed(self, parent: Path) -> tuple[str, ...]:
         same = json.loads((parent / _LEARNED).read_bytes()) == self.learned
         return () if same else ("head.output.",)
 
-    def use(self, corpora: Corpora) -> list[str]:
-        self.augmenter.use(corpora)
-        return self.augmenter.notes()
-
-    def start(self, model: UnderHead) -> None:
-        feature_statistics.install(self.assets, model.encoder.normaliser)
-
     def blank(self, samples: int) -> dict[str, np.ndarray]:
-        frames, room = encoders.room(self.filterbank, self.augmenter.room(samples))
+        frames, room = self.room(samples)
         return self.augmenter.blank(room) | {"target": self.blank_target(frames)}
 
     def load(

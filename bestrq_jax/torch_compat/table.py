@@ -5,10 +5,12 @@ A PyTorch key here starts with the name of its file: `linear.w.bias` is `w.bias`
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bestrq_jax.console import some
 from bestrq_jax.errors import UserError
 
 Shape = tuple[int, ...]
@@ -19,7 +21,7 @@ Shaped = Mapping[str, Any]
 LAYER = "{layer}"
 """Stands for the index in a key, where our array stacks all layers on its first axis."""
 
-_NAMED_AT_MOST = 3
+_some = partial(some, most=3)
 _WRONG_KIND = "It is incomplete, or of another kind of model."
 
 
@@ -161,8 +163,3 @@ def _require_names(
     faults += [f"has the unknown {_some(extra)}"] * bool(extra)
     if faults:
         raise UserError(f"{source} {', and '.join(faults)}. {_WRONG_KIND}")
-
-
-def _some(items: Sequence[str]) -> str:
-    more = len(items) - _NAMED_AT_MOST
-    return ", ".join(items[:_NAMED_AT_MOST]) + (f" and {more} more" if more > 0 else "")

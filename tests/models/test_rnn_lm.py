@@ -32,7 +32,7 @@ def test_scores_and_gradients_are_speechbrains(sizes):
     pytest.importorskip("speechbrain")
     import torch
 
-    from benchmarks.peer_seq2seq import PeerLM
+    from tests.models.peer_seq2seq import PeerLM
 
     skeleton = skeleton_of(partial(LanguageModel, **sizes))
     weights, direction = draw(skeleton), np.random.default_rng(1).normal(size=(3, 6, 11))

@@ -73,7 +73,7 @@ def torch():
 
 
 def peer_of(weights, encoder=ENCODER, decoder=DECODER):
-    from benchmarks.peer_seq2seq import PeerRecogniser
+    from tests.models.peer_seq2seq import PeerRecogniser
 
     peer = PeerRecogniser(encoder | {"dropout": 0.0}, decoder | {"dropout": 0.0})
     return peer.load_weights(weights).eval()
@@ -252,7 +252,7 @@ def search(skeleton):
     "settings", [LIGHT, replace(FULL, ctc_weight=0.0), FULL, replace(LIGHT, max_shift=9)]
 )
 def test_a_batched_search_gives_speechbrains_result_for_each_row(skeleton, search, torch, settings):
-    from benchmarks.peer_seq2seq import PeerLM
+    from tests.models.peer_seq2seq import PeerLM
 
     (run, lm), lengths, ended = search, np.array([12, 9, 5]), []
     peer, peer_lm = peer_of(draw(skeleton)), PeerLM(LM)

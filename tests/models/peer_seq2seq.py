@@ -1,7 +1,6 @@
 """The installed SpeechBrain's recogniser, language models and beam search, at given sizes.
 
-Sizes are our models' keyword arguments, and default to the templates'. Importing this loads no
-JAX, so that a benchmark can time it in a process of its own.
+Sizes are our models' keyword arguments, and default to the templates'.
 """
 
 from collections.abc import Mapping
@@ -45,7 +44,6 @@ TEMPLATE_LM = {
     "dense_width": 0,
     "dropout": 0.0,
 }
-DECODING_LM = TEMPLATE_LM | {"embedding": 128, "width": 2048, "dense_width": 512}
 
 
 def _files(table: Any, weights: Mapping[str, Any]) -> dict[str, dict[str, Tensor]]:
