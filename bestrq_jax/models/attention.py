@@ -69,7 +69,7 @@ class Attention(nnx.Module):
         batch, time, width = x.shape
         # Heads lead, so that the position term is one product a head over the whole batch.
         qkv = self.qkv(x).reshape(batch, time, self.heads, 3, -1)
-        queries, keys, values = (qkv[:, :, :, i].transpose(2, 0, 1, 3) for i in range(3))
+        queries, keys, values = jnp.unstack(qkv.transpose(3, 2, 0, 1, 4))
         if memory is not None:
             keys = jnp.concatenate([memory.keys, keys], axis=2)
             values = jnp.concatenate([memory.values, values], axis=2)

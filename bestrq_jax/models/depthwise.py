@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from bestrq_jax.models.primitives import unfused
+
 
 @jax.custom_vjp
 def depthwise_conv(
@@ -13,6 +15,10 @@ def depthwise_conv(
     reach: Int[Array, "batch time"],
 ) -> Float[Array, "batch time channels"]:
     """A centred convolution of padded `x`, in which a frame reads `reach` later frames at most."""
+    return unfused(_shifted_products, x, kernel, reach)
+
+
+def _shifted_products(x: Array, kernel: Array, reach: Array) -> Array:
     time = reach.shape[1]
     terms = (
         _within_reach(x[:, tap : tap + time] * weights, tap - len(kernel) // 2, reach)
@@ -31,17 +37,21 @@ def _depthwise_forward(x: Array, kernel: Array, reach: Array) -> tuple[Array, tu
 
 def _depthwise_backward(saved: tuple[Array, ...], g: Array) -> tuple[Array, Array, None]:
     x, kernel, reach = saved
+    dkernel = lax.platform_dependent(
+        x, g, reach, cpu=kernel_gradient_by_frame, default=kernel_gradient_by_tap
+    )
+    return unfused(_input_gradient, g, kernel, reach), dkernel, None
+
+
+def _input_gradient(g: Array, kernel: Array, reach: Array) -> Array:
     edge = len(kernel) - 1
     wide_g = jnp.pad(g, ((0, 0), (edge, edge), (0, 0)))
     wide_reach = jnp.pad(reach, ((0, 0), (edge, edge)))
     dx = jnp.zeros(())
     for tap, weights in enumerate(jnp.unstack(kernel)):
-        span = slice(edge - tap, edge - tap + x.shape[1])
+        span = slice(edge - tap, 2 * edge - tap + g.shape[1])
         dx += _within_reach(wide_g[:, span] * weights, tap - edge // 2, wide_reach[:, span])
-    dkernel = lax.platform_dependent(
-        x, g, reach, cpu=kernel_gradient_by_frame, default=kernel_gradient_by_tap
-    )
-    return dx, dkernel, None
+    return dx
 
 
 def kernel_gradient_by_tap(x: Array, g: Array, reach: Array) -> Float[Array, "taps channels"]:

@@ -4,10 +4,12 @@ Arrays between operations are fp32. Only the operands of products take the model
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -27,18 +29,24 @@ def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
+    """On a CPU, `function` reads stored arrays and stores its result.
+
+    XLA would otherwise repeat it in each of its users or, around a transpose, compute its
+    neighbours an element at a time. Fusion ignores a barrier, but cannot enter a conditional.
+    """
+
+    def in_a_branch(*arrays: Array) -> Array:
+        result = jax.eval_shape(function, *arrays)
+        always = lax.optimization_barrier(np.True_)
+        return lax.cond(always, function, lambda *_: jnp.zeros_like(result), *arrays)
+
+    return lax.platform_dependent(*arrays, cpu=in_a_branch, default=function)
+
+
 def _transposed(a: Array) -> Array:
-    """`a.mT`, as a real copy on a CPU, whose fast products need their left operand row by row."""
-    *batch, rows, columns = a.shape
-    if rows % 2:
-        return a.mT
-
-    def copied(a: Array) -> Array:
-        # XLA would fold a plain transpose back into the product.
-        halves = a.reshape(*batch, 2, rows // 2, columns)
-        return jnp.moveaxis(halves, -1, -3).reshape(*batch, columns, rows)
-
-    return lax.platform_dependent(a, cpu=copied, default=jnp.matrix_transpose)
+    """A real copy on a CPU, whose fast products need their left operand row by row."""
+    return unfused(jnp.matrix_transpose, a)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -57,7 +65,11 @@ def _matmul_forward(a: Array, b: Array, dtype: DTypeLike) -> tuple[Array, tuple[
 def _matmul_backward(dtype: DTypeLike, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     a, b = saved
     g = g.astype(dtype)
-    return product(g, b.mT), product(_transposed(a), g)
+    # A CPU's bf16 instructions need the right operand row by row too.
+    of_b = b.mT if b.dtype == jnp.float32 else _transposed(b)
+    # XLA would swap the operands to absorb a later transpose, which undoes the copies.
+    held = lax.optimization_barrier
+    return held(product(g, of_b)), held(product(_transposed(a), g))
 
 
 matmul.defvjp(_matmul_forward, _matmul_backward)
