@@ -3,6 +3,7 @@
     python -m benchmarks.ablation LIBRISPEECH AN4 --workdir DIR [--arms recipe,plus] [--seeds 3]
 
 LIBRISPEECH holds train-clean-5 and test-clean, which validates. AN4 holds train.csv and valid.csv.
+With the `ctc` judge, pretraining also hears AN4's training audio, as a user's would hear their own.
 Each run has a core to itself. The time is that of the recipe's `--steps` updates, and an arm gets
 as many of its own as fit. Start-up is left out. The same command resumes.
 """
@@ -46,7 +47,12 @@ ARMS: dict[str, dict[str, Any]] = {
 }
 JUDGES = ("probe", "ctc")
 PROBE = ("--target=wrd", "--hours=0.5", "--updates=600", "--no-baselines")
-FINE_TUNING_STEPS = 600
+FINE_TUNING = {
+    "data.buckets": 2,
+    "augment.speed": False,
+    "train.warmup_steps": 75,
+    **{f"train.{key}": 600 for key in ("steps", "decay_steps", "eval_every")},
+}
 _TIMED_SAMPLES = 14 * 16000
 
 
@@ -101,15 +107,12 @@ def judge(args: argparse.Namespace, name: str, run: Path, steps: int, seed: int)
         data = ("--train", args.speech / "train-clean-5", "--test", args.speech / "test-clean")
         printed = sides.bestrq("probe", run, *data, *PROBE, "--step", steps, "--seed", seed).result
         return json.loads(printed)["pretrained"]
-    values = {
+    values = FINE_TUNING | {
         "init_from": run,
         "seed": seed,
         "data.root": args.an4,
         "data.train": args.workdir / "first.csv",
         "data.valid": f"{args.an4 / 'valid.csv'},{args.workdir / 'last.csv'}",
-        "data.buckets": 2,
-        "train.warmup_steps": FINE_TUNING_STEPS // 8,
-        **{f"train.{key}": FINE_TUNING_STEPS for key in ("steps", "decay_steps", "eval_every")},
     }
     return train("ctc:small", Path(f"{run}-{steps}-ctc"), values)["wer"]
 
@@ -117,9 +120,10 @@ def judge(args: argparse.Namespace, name: str, run: Path, steps: int, seed: int)
 def trial(args: argparse.Namespace, arm: str, steps: int, seed: int) -> list[float]:
     """A longer trial of an arm goes on from the shorter one, as the schedule has no end."""
     run = args.workdir / f"{arm}-{seed}"
+    sources = [args.speech / "train-clean-5", *[args.an4 / "train.csv"] * ("ctc" in args.judges)]
     values = ARMS[arm] | {
         "seed": seed,
-        "data.train": args.speech / "train-clean-5",
+        "data.train": ",".join(map(str, sources)),
         "data.valid": args.speech / "test-clean",
         "data.buckets": args.buckets,
         "train.steps": steps,
