@@ -108,7 +108,7 @@ def _rate(library: str, precision: str) -> float:
         size = 2048 if device == "cpu" else 8192
         x, square = torch.randn(size, size, dtype=getattr(torch, name), device=device), torch.mm
     times = []
-    for _ in range(10):
+    while sum(times) < 2 or len(times) < 5:
         began = time.perf_counter()
         square(x, x)[0, 0].item()
         times.append(time.perf_counter() - began)
