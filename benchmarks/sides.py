@@ -133,13 +133,9 @@ def _set_up(side: str, setup: Setup, training: bool) -> tuple[Any, float]:
 
 
 def _timed() -> Timing:
-    """A short job is repeated. The other side's threads spin for a moment after its turn."""
-    time.sleep(0.25)
-    began, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < 0.5:
-        _job()
-        count += 1
-    return Timing(seconds / count, _peak_bytes() / 1e9)
+    began = time.perf_counter()
+    _job()
+    return Timing(time.perf_counter() - began, _peak_bytes() / 1e9)
 
 
 def _peak_bytes() -> int:

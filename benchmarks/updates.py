@@ -102,14 +102,12 @@ def our_update(
             call = devices.place({key: x[start : start + each] for key, x in batch.items()})
             where = np.array([0, 1, start, 0], np.uint32)
             gradients, more = steps.accumulate(weights, gradients, call, state["loss_scale"], where)
-            devices.drain(more)
             sums.append(more)
         total = jax.tree.map(lambda first, *rest: sum(rest, first), *sums)
         requests = devices.place(np.zeros((devices.count, REQUESTS), np.float32))
         weights, state, gradients, outcome = steps.apply(
             weights, state, gradients, total, requests, rates
         )
-        devices.drain(outcome)
         return outcome.sums.metrics["loss"]
 
     def updates() -> float:

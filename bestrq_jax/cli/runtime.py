@@ -30,9 +30,6 @@ def prepare_process(*, training: bool = False, deterministic: bool = False) -> N
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bestrq_jax")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    if training:
-        # A queued call holds its scratch while it waits, and a CPU gains nothing from the queue.
-        os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
     if deterministic:
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
@@ -40,3 +37,9 @@ def prepare_process(*, training: bool = False, deterministic: bool = False) -> N
     from absl import logging as absl_logging
 
     absl_logging.get_absl_logger().setLevel(logging.CRITICAL)
+    if training:
+        import jax
+
+        # A queued call takes its scratch before the last has freed its own, and a CPU gains
+        # nothing from the queue. No environment variable sets this.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     request = read_config(args.config, overrides)
     if request.config.data.train is None:
         request = demo_request(args.config, request, overrides)
-    prepare_process(training=True)
+    prepare_process()
     from bestrq_jax.search.processes import Stopped
     from bestrq_jax.search.searching import search
 

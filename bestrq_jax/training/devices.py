@@ -56,11 +56,6 @@ class Devices:
 
         return jax.tree.map(join, arrays)
 
-    def drain(self, result: Any) -> None:
-        """Waits on a CPU, where a queued program starts before the last has freed its scratch."""
-        if self.mesh.devices[0].platform == "cpu":
-            jax.block_until_ready(result)
-
     def memory(self) -> int:
         """The bytes that every device can use. Not what is free now, so that it repeats."""
         if statistics := jax.local_devices()[0].memory_stats():

@@ -120,7 +120,6 @@ class Loop:
         self._gradients, sums = self.steps.accumulate(
             self.weights, self._gradients, call.batch, self.state["loss_scale"], where
         )
-        self.steps.devices.drain(sums)
         # One call waits behind the running one; more would only hold memory and delay a stop.
         earlier = jax.block_until_ready(self._sums)
         self._sums = sums if earlier is None else _add(earlier, sums)
@@ -140,7 +139,6 @@ class Loop:
             devices.place(requests),
             rates.astype(np.float32),
         )
-        devices.drain(outcome)
         self._sums = None
         return _Pending(outcome, rates)
 
