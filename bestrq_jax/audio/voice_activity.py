@@ -1,6 +1,5 @@
 """Where a recording is not silent, judged by its energy alone."""
 
-import threading
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,7 +12,6 @@ _HOP = SAMPLE_RATE // 50
 # In hops: the shortest pause that is removed, and what is kept of it on either side.
 _PAUSE, _MARGIN = 25, 8
 _DIGITAL_SILENCE_DB = -100
-_importing = threading.Lock()
 
 
 def voiced_spans(blocks: Iterable[np.ndarray], longest: int) -> list[Span]:
@@ -38,19 +36,14 @@ def voiced_spans(blocks: Iterable[np.ndarray], longest: int) -> list[Span]:
 
 def _levels(blocks: Iterable[np.ndarray]) -> tuple[np.ndarray, int]:
     """Decibels of each 20 ms, and the number of samples."""
-    # librosa's modules import each other in circles, which two threads must not do at once.
-    with _importing:
-        from librosa.feature import rms
-
     parts, rest, samples = [], np.zeros(0, np.float32), 0
     for block in blocks:
         samples += len(block)
         whole, rest = np.split(np.r_[rest, block], [(len(rest) + len(block)) // _HOP * _HOP])
-        if len(whole):
-            parts.append(rms(y=whole, frame_length=_HOP, hop_length=_HOP, center=False)[0])
+        parts.append(np.square(whole.reshape(-1, _HOP)).mean(1))
     if len(rest):
-        parts.append(rms(y=rest, frame_length=len(rest), center=False)[0])
-    return 20 * np.log10(np.maximum(np.concatenate(parts), 1e-6)), samples
+        parts.append(np.square(rest).mean(keepdims=True))
+    return 10 * np.log10(np.maximum(np.concatenate(parts), 1e-12)), samples
 
 
 def _divide(levels: np.ndarray, start: int, stop: int, longest: int) -> Iterator[Span]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
+import librosa
 import numpy as np
 import soundfile
 from flax import nnx
 from matplotlib.colors import ListedColormap
-from matplotlib.mlab import specgram
 
 from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.decoding.errors import word_columns
@@ -155,10 +155,12 @@ def _sounds(sample: Sample) -> list[Element]:
 
 
 def _player(name: str, audio: np.ndarray) -> Element:
-    power, *_ = specgram(np.pad(audio, 256), 400, 1, noverlap=240)
+    power = librosa.feature.melspectrogram(
+        y=np.pad(audio, 256), sr=SAMPLE_RATE, n_fft=512, hop_length=160, n_mels=80
+    )
     axes = (drawn := pictures.figure(4.2, 1.7)).add_subplot()
-    decibels = 10 * np.log10(np.transpose(power) + 1e-12)
-    pictures.spectrogram(axes, decibels, len(audio) / SAMPLE_RATE, vmin=-65, vmax=10)
+    decibels = librosa.power_to_db(power, top_db=None).T
+    pictures.spectrogram(axes, decibels, len(audio) / SAMPLE_RATE, vmin=-60, vmax=20)
     soundfile.write(content := io.BytesIO(), audio, SAMPLE_RATE, format="WAV")
     player = pictures.picture(drawn, name)
     player.append(tag("audio", controls="", src=embedded("audio/wav", content.getvalue())))
