@@ -46,7 +46,7 @@ def get_config() -> ConfigDict:
 PRESETS = {
     "small": {
         **defaults.SMALL_CONFORMER,
-        "data.buckets": 8,
+        "data.buckets": 5,
         "train.steps": 800,
         "train.seconds_per_update": 64.0,
         "train.learning_rate": 2e-3,

@@ -42,7 +42,8 @@ def test_commands_have_real_options_and_keys_and_links_lead_somewhere(page):
         args = parse(words)
         if getattr(args, "config", "").startswith("configs/"):
             read_config(args.config, parse_overrides(args.overrides))
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -15,8 +15,8 @@ from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.training.saved import Saved
 
-# At the recipe's size, compiling a shape takes as long as encoding 100 s.
-_SHAPE_COST = 100 * 12 * 576**2
+# At the recipe's size a shape costs about as much as 40 s of audio: more at first, less if cached.
+_SHAPE_COST = 40 * 12 * 576**2
 _MOST_SHAPE_SECONDS = 600
 
 

@@ -52,6 +52,7 @@ def test_runs_are_compared_and_their_names_stay_text(tmp_path, tiny_run):
     assert all(each["src"].startswith("data:") for _, each in page.tags if "src" in each)
 
 
+@pytest.mark.slow
 def test_a_run_whose_audio_is_gone_keeps_its_curves_and_takes_other_data(tmp_path, tiny_corpus):
     run = train_tiny(tmp_path / "run", shutil.copytree(tiny_corpus, tmp_path / "audio"))
     shutil.rmtree(tmp_path / "audio")

@@ -65,6 +65,7 @@ def test_clean_targets_refuse_augmentation_that_moves_frames():
         task_and_model({"model.clean_targets": True, "augment.time_shift": True})
 
 
+@pytest.mark.slow
 def test_plus_resumes_exactly(run, tmp_path, tiny_corpus):
     for steps in (2, 6):
         train_tiny(tmp_path, tiny_corpus, EVERY_OPTION | {"train.steps": steps}, "plus,streaming")
@@ -72,6 +73,7 @@ def test_plus_resumes_exactly(run, tmp_path, tiny_corpus):
     assert_same_weights(tmp_path, run)
 
 
+@pytest.mark.slow
 def test_plus_streams_and_is_independent_of_the_batch(run):
     model, chunks = bestrq_jax.load(run), {"chunk_size": 3, "left_chunks": 2}
     assert model.frame_seconds == 0.08
@@ -85,6 +87,7 @@ def test_plus_streams_and_is_independent_of_the_batch(run):
         np.testing.assert_allclose(np.concatenate(parts), beside, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_what_speechbrain_cannot_build_is_refused_by_name_but_for_safetensors(run, tmp_path):
     with pytest.raises(UserError, match=r"model\.subsampling=8 and model\.positions=rotary"):
         export_run(run, tmp_path / "out")

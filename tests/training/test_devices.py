@@ -46,7 +46,11 @@ def test_four_accumulation_steps_agree_with_one(tmp_path, tiny_corpus, one_call,
     assert_same_losses(tmp_path, one_call)
 
 
-@pytest.mark.parametrize("options", [{}, {"train.shard": True, "train.remat": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"train.shard": True, "train.remat": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_four_devices_agree_with_one(tmp_path, tiny_corpus, one_call, options):
     words = train_words(tmp_path, tiny_corpus, NO_DROPOUT | options)
     assert "4 x cpu" in bestrq(*words, env=with_devices(4)).stderr

@@ -101,6 +101,7 @@ def test_mostly_silence_gives_finite_losses_and_a_warning(tmp_path, tiny_corpus,
     assert "targets have collapsed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_fp16_overflow_skips_the_update_lowers_the_scale_and_goes_on(tmp_path, tiny_corpus):
     options = {"train.precision": "fp16", "train.loss_scale": 2.0**19, "train.steps": 1}
     skipped = last_weights(train_tiny(tmp_path, tiny_corpus, options))
