@@ -12,7 +12,7 @@ from benchmarks import inputs, sides
 from benchmarks.bench import Bench
 
 # Any duration is drawn at least once, so `small` is one file.
-_SECONDS = {"small": 1, "large": 600}
+_SECONDS = {"small": 1, "large": 240}
 _STREAM_SECONDS, _CHUNK, _LEFT = {"small": (2, 4), "large": (15, 25)}, 8, 16
 _SEARCH_FRAMES = {"small": (25, 50), "large": (100, 150)}
 

@@ -133,9 +133,13 @@ def _set_up(side: str, setup: Setup, training: bool) -> tuple[Any, float]:
 
 
 def _timed() -> Timing:
-    began = time.perf_counter()
-    _job()
-    return Timing(time.perf_counter() - began, _peak_bytes() / 1e9)
+    """A short job is repeated. The other side's threads spin for a moment after its turn."""
+    time.sleep(0.25)
+    began, count = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - began) < 0.5:
+        _job()
+        count += 1
+    return Timing(seconds / count, _peak_bytes() / 1e9)
 
 
 def _peak_bytes() -> int:

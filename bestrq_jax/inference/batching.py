@@ -52,11 +52,11 @@ def choose_rungs(lengths: Sequence[int], shape_cost: int) -> list[int]:
     return sorted(counts)
 
 
-def plan_batches(lengths: Sequence[int], budget: int, shape_cost: int = 0) -> list[Batch]:
+def plan_batches(lengths: Sequence[int], budget: int) -> list[Batch]:
     """Batches of about `budget` frames. The longest come first, so that memory fails at once."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     # Compiling a shape takes at least as long as computing a batch.
-    rungs = choose_rungs(lengths, max(shape_cost, budget))
+    rungs = choose_rungs(lengths, shape_cost=budget)
     batches: list[Batch] = []
     done = 0
     while done < len(order):
@@ -80,21 +80,14 @@ def batch_size(asked: float | None, on_cpu: float = _CPU_BATCH_SECONDS) -> float
 
 
 def run_batches(
-    compute: Compute,
-    clips: Sequence[Clip],
-    *,
-    stride: int,
-    batch_seconds: float | None = None,
-    shape_seconds: float = 0,
+    compute: Compute, clips: Sequence[Clip], *, stride: int, batch_seconds: float | None = None
 ) -> Iterator[tuple[int, Any | BadAudio]]:
     """Each clip's index with its row of the result, still padded, or with why it has none.
 
     A frame is `stride` samples. Longer clips come first, and equal ones in their order.
-    `shape_seconds` is the audio that could be computed in the time that a shape takes to compile.
     """
     lengths = [clip.samples // stride + 1 for clip in clips]
-    seconds = batch_size(batch_seconds), shape_seconds
-    batches = plan_batches(lengths, *(int(each * SAMPLE_RATE / stride) for each in seconds))
+    batches = plan_batches(lengths, int(batch_size(batch_seconds) * SAMPLE_RATE / stride))
 
     def run(batch: Batch) -> list[tuple[int, Any]]:
         members = [clips[index] for index in batch.members]

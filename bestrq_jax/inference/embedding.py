@@ -95,11 +95,8 @@ class Embedder:
 
     def _run(self, clips: Sequence[Clip]) -> Iterator[tuple[int, Any]]:
         encode = partial(self.encoder.encode, chunking=self.chunking, layers=self.layers)
-        sizes: Any = {
-            "batch_seconds": self.batch_seconds,
-            "shape_seconds": self.encoder.shape_seconds,
-        }
-        return run_batches(encode, clips, stride=self.encoder.stride, **sizes)
+        stride = self.encoder.stride
+        return run_batches(encode, clips, stride=stride, batch_seconds=self.batch_seconds)
 
 
 def _part(result: np.ndarray | BadAudio, frames: slice) -> Blocks:

@@ -15,10 +15,6 @@ from bestrq_jax.models.primitives import jit
 from bestrq_jax.models.weights import Weights
 from bestrq_jax.training.saved import Saved
 
-# At the recipe's size a shape costs about as much as 40 s of audio: more at first, less if cached.
-_SHAPE_COST = 40 * 12 * 576**2
-_MOST_SHAPE_SECONDS = 600
-
 
 class CompiledEncoder:
     def __init__(self, saved: Saved, head: Callable[[Any, Array], Array] | None = None) -> None:
@@ -32,10 +28,6 @@ class CompiledEncoder:
             frame = jax.ShapeDtypeStruct((1, self.width), jnp.float32)
             self.width = jax.eval_shape(head, saved.model(), frame).shape[-1]
         self.stride = self.module.filterbank.stride
-        # Compiling takes as long at any size, so a small encoder is better off with more padding.
-        self.shape_seconds = min(
-            _SHAPE_COST / (self.depth * self.module.conformer.width**2), _MOST_SHAPE_SECONDS
-        )
         self._skeleton, self._weights = saved.skeleton, saved.weights
         # The weights are arguments: as constants, they would be copied into every compilation.
         self._encode = jit(self._trace_encode, static_argnames="layers")

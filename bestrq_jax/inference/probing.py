@@ -123,9 +123,7 @@ def _examples(
 ) -> Examples:
     clips, found = [FileClip(utterance, channel) for utterance in corpus], {}
     with progress("computing features", len(clips)) as advance:
-        for index, result in run_batches(
-            compute, clips, stride=encoder.stride, shape_seconds=encoder.shape_seconds
-        ):
+        for index, result in run_batches(compute, clips, stride=encoder.stride):
             advance()
             if isinstance(result, BadAudio):
                 warn(f"left out {result}")
