@@ -12,7 +12,8 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bestrq_jax.cli.runtime import keep_freed_memory, prepare_process
@@ -84,6 +85,7 @@ def python(
     *words: object, cache: str | None = None, until: str | None = None, quiet: bool = False
 ) -> Timing:
     """The result is the standard output or, with `until`, the first message that holds that."""
+    _forget_peak()
     environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})
     command, began = [sys.executable, *map(str, words)], time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
@@ -111,7 +113,14 @@ def apart(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def _forget_peak() -> None:
+    """On Linux, a child's peak memory starts at its parent's."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def _process() -> ProcessPoolExecutor:
+    _forget_peak()
     # Both sides may be on one GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
