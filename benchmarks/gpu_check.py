@@ -61,7 +61,7 @@ def correctness(platform: str, cases: list[Case]) -> Iterator[tuple[Case | None,
 
     print("| Check | Error | |\n|---|---|---|")
     # Compiling takes the time, so the checks share the GPU.
-    with ThreadPoolExecutor(max(1, min(12, usable_cores() - 2))) as pool:
+    with ThreadPoolExecutor(max(2, min(12, usable_cores() - 2))) as pool:
         start = partial(pool.submit, sides.apart, gpu_checks.loss_and_gradient)
         promises = pool.submit(sides.apart, gpu_checks.promises, platform)
         specs = dict.fromkeys(case.spec for case in cases)
