@@ -103,6 +103,8 @@ def test_devices_meet_once_an_update_and_sharding_divides_their_state():
     [("bf16", False, ""), ("fp16", True, ""), ("bf16", True, "plus")],
 )
 def test_the_step_lowers_for_cuda(monkeypatch, precision, fused, presets):
+    if fused and jax.__version_info__ >= (0, 11):
+        pytest.skip("from JAX 0.11 on, lowering a Triton kernel asks for the GPU's kind")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     options = {"train.precision": precision, "train.fused_attention": fused}
     config = tiny_request(options, presets).config
