@@ -11,6 +11,8 @@ from benchmarks import models, sides, updates
 from bestrq_jax.cli.runtime import prepare_process
 
 _ROWS, _SECONDS = 4, 3.1
+# Batch norm over a few whole utterances magnifies rounding.
+_SPEAKER_ROWS = 128
 
 
 class Case(NamedTuple):
@@ -49,10 +51,11 @@ def loss_and_gradient(case: Case, precision: str, platform: str) -> tuple[float,
         models.write_labels(case.spec, Path(folder))
         task = task_class(config.task, trust_code=False)(config, Path(folder))
         steps = Steps(task, config, devices := Devices())
-        drawn = updates.draw_batch(np.random.default_rng(0), case.spec, _ROWS, _SECONDS, None)
+        count = _SPEAKER_ROWS if case.spec.startswith("speaker_id") else _ROWS
+        drawn = updates.draw_batch(np.random.default_rng(0), case.spec, count, _SECONDS, None)
         rows, samples = updates.loaded_rows(task, drawn)
         # With padding and a filler row.
-        batch = devices.place(stack_rows(task, rows, samples + 8000, _ROWS + 1))
+        batch = devices.place(stack_rows(task, rows, samples + 8000, count + 1))
         weights, scale = steps.initial_weights(np.uint32(0)), np.float32(1)
         zeros, where = steps.zero_gradients(), np.zeros(4, np.uint32)
         gradients, sums = jax.device_get(steps.accumulate(weights, zeros, batch, scale, where))
