@@ -129,11 +129,8 @@ class Loader:
         own = [device * each + row for device in self._layout.local for row in range(each)]
         places = [place for place in own if place < len(group.rows)]
         rows, visits = (each[places].tolist() for each in (group.rows, group.visits))
-        loaded, longest = (
-            threads.map(self._row, rows, visits),
-            self._plan.buckets[group.bucket].longest,
-        )
-        batch = stack_rows(self._task, loaded, longest, len(own))
+        longest = self._plan.buckets[group.bucket].longest
+        batch = stack_rows(self._task, threads.map(self._row, rows, visits), longest, len(own))
         return call._replace(batch=self._place(batch), rows=rows)
 
     def _row(self, index: int, visit: int) -> Arrays:

@@ -23,7 +23,7 @@ jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
 def product(a: Array, b: Array) -> Array:
-    """In fp32, and never in TF32."""
+    """With an fp32 result. Operands in fp32 are never rounded to TF32."""
     # An fp32 result is also what makes a CPU use its bf16 instructions.
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
