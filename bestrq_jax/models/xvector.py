@@ -20,6 +20,11 @@ from bestrq_jax.models.layers import BatchNorm, Initialiser, Linear
 _MEAN_OFFSET, _DEVIATION_OFFSET = 5e-5, 1e-5
 
 
+def _pooled_linear(inputs: int, outputs: int, init: Initialiser) -> Linear:
+    # Utterances' statistics share most of their size, so 16 bits would drown their differences.
+    return Linear(inputs, outputs, xavier=False, dtype=jnp.float32, init=init)
+
+
 class XVector(nnx.Module):
     def __init__(
         self,
@@ -35,14 +40,14 @@ class XVector(nnx.Module):
         self.dtype = dtype
         sizes = zip(kernels, [inputs, *channels[:-1]], channels, dilations, strict=True)
         self.layers = nnx.List(FrameLayer(*layer, init) for layer in sizes)
-        self.output = Linear(2 * channels[-1], size, xavier=False, dtype=dtype, init=init)
+        self.output = _pooled_linear(2 * channels[-1], size, init)
 
     def __call__(
         self, x: Float[Array, "batch time inputs"], frames: Int[Array, " batch"], *, training: bool
     ) -> Float[Array, "batch size"]:
         norm = None
         for layer in self.layers:
-            x, moments = layer(x, frames, norm, self.dtype)
+            x, moments = layer(x, frames, norm, self.dtype if norm else jnp.float32)
             norm = scale, shift = layer.norm.affine(moments if training else None)
         variance = jnp.square(scale) * moments.squares / jnp.maximum(moments.frames - 1, 1)
         # The root has no gradient at zero, where a silent or a filler row is.
@@ -52,10 +57,10 @@ class XVector(nnx.Module):
 
 
 class Classifier(nnx.Module):
-    def __init__(self, size: int, classes: int, *, dtype: DTypeLike, init: Initialiser) -> None:
+    def __init__(self, size: int, classes: int, init: Initialiser) -> None:
         self.input_norm, self.hidden_norm = BatchNorm(size), BatchNorm(size)
-        self.hidden = Linear(size, size, xavier=False, dtype=dtype, init=init)
-        self.output = Linear(size, classes, xavier=False, dtype=dtype, init=init)
+        self.hidden = _pooled_linear(size, size, init)
+        self.output = _pooled_linear(size, classes, init)
 
     def __call__(
         self, x: Float[Array, "batch size"], real: Bool[Array, " batch"], *, training: bool
@@ -85,7 +90,7 @@ class SpeakerModel(nnx.Module):
         self.layer_mix = nnx.Param(jnp.zeros(encoder["layers"] + 1)) if encoder else None
         inputs = encoder["width"] if encoder else filterbank.mels
         self.xvector = XVector(inputs, **xvector, dtype=dtype, init=init)
-        self.classifier = Classifier(xvector["size"], classes, dtype=dtype, init=init)
+        self.classifier = Classifier(xvector["size"], classes, init)
 
     def features(
         self, audio: Float[Array, "batch samples"], samples: Int[Array, " batch"]
