@@ -1,10 +1,12 @@
 """A run's speech encoder as compiled functions: one for batches, one for a stream's chunks."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from bestrq_jax.errors import UserError
@@ -29,6 +31,7 @@ class CompiledEncoder:
             self.width = jax.eval_shape(head, saved.model(), frame).shape[-1]
         self.stride = self.module.filterbank.stride
         self._skeleton, self._weights = saved.skeleton, saved.weights
+        self._place = next(iter(saved.weights.values())).sharding
         # The weights are arguments: as constants, they would be copied into every compilation.
         self._encode = jit(self._trace_encode, static_argnames="layers")
         self._step = jit(self._trace_step, static_argnames="layers")
@@ -45,12 +48,19 @@ class CompiledEncoder:
         self, audio: Any, frames: int, state: StreamState, *, layers: Layers
     ) -> tuple[Float[Array, "*layers time width"], StreamState]:
         """Encodes the whole windows of `audio`, of which the first `frames` are real."""
-        return self._step(self._weights, audio, frames, state, layers=layers)
+        return self._step(self._unstacked, audio, frames, state, layers=layers)
 
     def initial_state(self, past: int) -> StreamState:
         # Placed like the states that come back from `step`, so that those compile nothing new.
-        place = next(iter(self._weights.values())).sharding
-        return jax.device_put(self.module.initial_state(1, past), place)
+        return jax.device_put(self.module.initial_state(1, past), self._place)
+
+    @cached_property
+    def _unstacked(self) -> Weights:
+        """Copying a layer's weights out of their stack would take longer than a chunk's work."""
+        stacks = [name for name in self._weights if name.startswith("encoder.conformer.layers.")]
+        # On a CPU, these share the stacks' memory.
+        views = {name: list(np.asarray(self._weights[name])) for name in stacks}
+        return self._weights | jax.device_put(views, self._place, may_alias=True)
 
     def _trace_encode(
         self,

@@ -1,6 +1,8 @@
 """The Conformer, for whole utterances, chunked training and streams alike."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -211,7 +213,7 @@ class Conformer(nnx.Module):
 
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         body = jax.checkpoint(advance, policy=policy, prevent_cse=False)
-        x, (inputs, state) = lax.scan(body, x, (self.layers, jnp.arange(self.depth), state))
+        x, (inputs, state) = _scan(body, x, (self.layers, jnp.arange(self.depth), state))
         x = self.norm(x)
         return x if inputs is None else jnp.concatenate([inputs, x[None]]), state
 
@@ -219,3 +221,15 @@ class Conformer(nnx.Module):
         shape = (self.depth, self.heads, batch, past, self.width // self.heads)
         before = jnp.zeros((self.depth, batch, self.kernel // 2, self.width))
         return LayerState(Memory(jnp.zeros(shape), jnp.zeros(shape)), before)
+
+
+def _scan(body: Callable[[Array, Any], tuple[Array, Any]], x: Array, stacks: Any) -> tuple:
+    """`lax.scan`, or a plain loop if some `stacks` are lists: a scan copies each slice it reads."""
+    leaves, tree = jax.tree.flatten(stacks, lambda node: isinstance(node, list))
+    if not any(isinstance(leaf, list) for leaf in leaves):
+        return lax.scan(body, x, stacks)
+    traced_once, outputs = jax.jit(body), []
+    for index in range(len(leaves[0])):
+        x, output = traced_once(x, tree.unflatten(map(itemgetter(index), leaves)))
+        outputs.append(output)
+    return x, jax.tree.map(lambda *each: jnp.stack(each), *outputs)
