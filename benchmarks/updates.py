@@ -105,9 +105,7 @@ def our_update(
             sums.append(more)
         total = jax.tree.map(lambda first, *rest: sum(rest, first), *sums)
         requests = devices.place(np.zeros((devices.count, REQUESTS), np.float32))
-        weights, state, gradients, outcome = steps.apply(
-            weights, state, gradients, total, requests, rates
-        )
+        weights, state, outcome = steps.apply(weights, state, gradients, total, requests, rates)
         return outcome.sums.metrics["loss"]
 
     def updates() -> float:

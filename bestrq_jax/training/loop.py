@@ -131,7 +131,7 @@ class Loop:
         # Signals and clocks differ between processes, so their verdicts ride with the gradients.
         overdue = time.monotonic() - self._saved_at >= 60 * train.checkpoint_minutes
         requests = np.tile(np.array([self.stop.made, overdue], np.float32), (len(devices.local), 1))
-        self.weights, self.state, self._gradients, outcome = self.steps.apply(
+        self.weights, self.state, outcome = self.steps.apply(
             self.weights,
             self.state,
             self._gradients,

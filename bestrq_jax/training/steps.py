@@ -77,16 +77,8 @@ class Steps:
         self.zero_gradients = jax.jit(self._zero_gradients, out_shardings=self._summed)
         self.accumulate = jit(self._accumulate, donate_argnames="gradients")
         self.evaluate = jit(self._evaluate, static_argnames="final")
-        self.apply = jit(
-            self._apply,
-            donate_argnames=("weights", "state", "gradients"),
-            out_shardings=(
-                self._placed_weights,
-                self._placed_state,
-                self._summed,
-                devices.replicated,
-            ),
-        )
+        results = (self._placed_weights, self._placed_state, devices.replicated)
+        self.apply = jit(self._apply, donate_argnames=("weights", "state"), out_shardings=results)
 
     def put(self, weights: Mapping[str, Any]) -> Weights:
         """Places weights that every process holds alike, or that are in place already."""
@@ -128,7 +120,10 @@ class Steps:
         loss_scale: Float[Array, ""],
         where: UInt32[Array, " 4"],
     ) -> tuple[Weights, Sums]:
-        """`where` is the seed, the step, the call's number and the epoch. Sums stay on devices."""
+        """`where` is the seed, the step, the call's number and the epoch. Sums stay on devices.
+
+        Call 0 replaces `gradients`. Clearing them in `apply` would make XLA hold them twice.
+        """
 
         def on_device(
             weights: Weights, gradients: Weights, batch: Any, loss_scale: Array, where: Array
@@ -146,7 +141,8 @@ class Steps:
             new, (metrics, running) = jax.grad(loss, has_aux=True)(params)
             weight, sums = metrics["loss"].weight, Sums(metrics, batch[TALLY].sum(0))
             new |= {name: weight * (value - weights[name]) for name, value in running.items()}
-            return jax.tree.map(jnp.add, gradients, new), jax.tree.map(lambda x: x[None], sums)
+            added = {name: jnp.where(where[2], gradients[name], 0) + new[name] for name in new}
+            return added, jax.tree.map(lambda x: x[None], sums)
 
         by_row, same = self.devices.by_row, self.devices.replicated
         inputs = (self._placed_weights, self._summed, by_row, same, same)
@@ -175,14 +171,14 @@ class Steps:
         sums: Sums,
         requests: Float[Array, "devices kinds"],
         rates: Float[Array, " 2"],
-    ) -> tuple[Weights, OptimiserState, Weights, Outcome]:
-        """Also returns cleared gradients, in the buffers of the spent ones."""
+    ) -> tuple[Weights, OptimiserState, Outcome]:
+        def add_up(own: Any) -> Any:
+            own = jax.tree.map(lambda x: x[0], own)
+            # A reduction copies its operands, even on one device.
+            return lax.psum(own, AXIS) if self.devices.count > 1 else own
+
         stacked = {name: gradients[name] for name, axis in self._axes.items() if axis is None}
-        reduce = self._on_each_device(
-            lambda own: lax.psum(jax.tree.map(lambda x: x[0], own), AXIS),
-            (self.devices.by_row,),
-            self.devices.replicated,
-        )
+        reduce = self._on_each_device(add_up, (self.devices.by_row,), self.devices.replicated)
         reduced, sums, requests = reduce((stacked, sums, requests))
         loss = sums.metrics["loss"]
         divisor = loss.weight * (state["loss_scale"] if self.scaled else 1)
@@ -196,12 +192,7 @@ class Steps:
             change = jnp.where(state["skipped_in_a_row"] > 0, 0, reduced[name] / loss.weight)
             params[name] = weights[name] + change
         counters = {name: state[name] for name in ("loss_scale", "skipped", "skipped_in_a_row")}
-        return (
-            weights | params,
-            state,
-            self._zero_gradients(),
-            Outcome(sums, requests, norm, counters),
-        )
+        return weights | params, state, Outcome(sums, requests, norm, counters)
 
 
 def add_on_host(total: Sums | None, more: Sums) -> Sums:
