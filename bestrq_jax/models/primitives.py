@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -36,10 +37,15 @@ def unfused(function: Callable[..., Array], *arrays: Array) -> Array:
     neighbours an element at a time. Fusion ignores a barrier, but cannot enter a conditional.
     """
 
+    def row_by_row(*arrays: Array) -> Array:
+        # Left to choose the result's layout, XLA moves a transpose back out of the branch.
+        result = function(*arrays)
+        return with_layout_constraint(result, Layout(tuple(range(result.ndim))))
+
     def in_a_branch(*arrays: Array) -> Array:
         result = jax.eval_shape(function, *arrays)
         always = lax.optimization_barrier(np.True_)
-        return lax.cond(always, function, lambda *_: jnp.zeros_like(result), *arrays)
+        return lax.cond(always, row_by_row, lambda *_: jnp.zeros_like(result), *arrays)
 
     return lax.platform_dependent(*arrays, cpu=in_a_branch, default=function)
 
