@@ -131,7 +131,7 @@ def _set_up(side: str, setup: Setup, training: bool) -> tuple[Any, float]:
     if side.startswith(OURS):
         prepare_process(training=training)
     elif side == TUNED_PEER:
-        keep_freed_memory()
+        keep_freed_memory(training=training)
     _job = setup()
     if side != PEER:
         return _job(), 0

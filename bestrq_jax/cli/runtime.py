@@ -4,26 +4,43 @@ import atexit
 import ctypes
 import gc
 import logging
+import mmap
 import os
 import platform
+import resource
 from pathlib import Path
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_HUGE_HEAP_BYTES = 4 * 2**30
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(*, training: bool = False) -> None:
     """Otherwise each step on a CPU maps its scratch anew, and page faults take a third of it."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_ARENA_MAX, 1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_ARENA_MAX, 1)
+        # They speed a step up by a tenth, but a short command pays more to fill them than it gains.
+        if training:
+            _ask_for_huge_pages(libc)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Many systems give them only on request. Heap that is never used takes addresses alone."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    if any(limit != resource.RLIM_INFINITY for limit in limits):
+        return
+    libc.valloc.restype, size = ctypes.c_void_p, ctypes.c_size_t(_HUGE_HEAP_BYTES)
+    if heap := ctypes.c_void_p(libc.valloc(size)):
+        libc.madvise(heap, size, mmap.MADV_HUGEPAGE)
+        libc.free(heap)
 
 
 def prepare_process(*, training: bool = False, deterministic: bool = False) -> None:
     """Call it before JAX is imported."""
-    keep_freed_memory()
+    keep_freed_memory(training=training)
     # Full collections walk JAX's million objects: a second of a short command, half of it at exit.
     gc.set_threshold(2000, 10, 100)
     atexit.register(gc.freeze)
