@@ -18,15 +18,19 @@ _OLDEST_SAFE_TORCH = "2.10"
 _INSTALL = "Run `pip install 'torch>=2.10'`"
 
 
-def encode(state: Mapping[str, np.ndarray | int], suffix: str) -> bytes:
+def encode(state: Mapping[str, np.ndarray | int], suffix: str) -> bytes | memoryview:
     """The bytes of a file that holds `state`."""
     if suffix == SAFETENSORS:
         # It would write a transposed view in the order of its memory.
         return safetensors.numpy.save({k: np.asarray(v, order="C") for k, v in state.items()})
     torch = _import_torch(", or pass --format safetensors")
-    tensors = {k: v if isinstance(v, int) else torch.tensor(v) for k, v in state.items()}
+    tensors = {k: v if isinstance(v, int) else _tensor(torch, v) for k, v in state.items()}
     torch.save(tensors, buffer := io.BytesIO())
-    return buffer.getvalue()
+    return buffer.getbuffer()
+
+
+def _tensor(torch: Any, array: np.ndarray) -> Any:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def read(path: Path) -> dict[Any, Any]:

@@ -139,6 +139,8 @@ class Checkpoints:
         context = ocp.Context()
         # Sharing out the writing of replicas would compile a slice for every shape and device.
         context.array.saving.use_replica_parallel = False
+        # It would spare a fourteenth of the disk, and take most of the time of saving and loading.
+        context.array.saving.use_compression = False
         with context:
             writing = self._guarded(progress.step, ocp.save_checkpointables_async, path, items)
         thread = ThreadPoolExecutor(1)

@@ -64,7 +64,9 @@ def export_run(
     )
 
 
-def _contents(export: Export, suffixes: Collection[str]) -> Iterator[tuple[str, bytes]]:
+def _contents(
+    export: Export, suffixes: Collection[str]
+) -> Iterator[tuple[str, bytes | memoryview]]:
     """Each file's name and bytes, one at a time, since a model's are large."""
     for suffix in suffixes:
         for stem, state in export.states.items():
