@@ -88,7 +88,7 @@ def our_update(
 
     steps = Steps(task, task.config, devices := Devices())
     plan = EvaluationPlan(np.full(len(rows), samples), 1)
-    seconds = task.config.train.seconds_per_device or first_try_seconds()
+    seconds = task.config.train.seconds_per_device or first_try_seconds(task)
     each = layout_of(plan, seconds, devices).rows[0] * devices.count
     batch = stack_rows(task, rows, samples, len(rows) + -len(rows) % each)
     weights = steps.initial_weights(np.uint32(0)) if weights is None else steps.put(weights)

@@ -29,7 +29,6 @@ def get_config() -> ConfigDict:
     train = config.train
     train.epochs = 20
     train.rows_per_update = 8
-    train.seconds_per_device = 160.0  # An LSTM is slow on few rows, even on a CPU.
     train.learning_rate = 1e-4
     return config
 

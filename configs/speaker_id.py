@@ -37,7 +37,7 @@ def get_config() -> ConfigDict:
     train.epochs = 35
     train.rows_per_update = 16
     train.schedule = "linear"
-    train.precision = "fp32"  # As in the template. In bf16, this model's gradients are far off.
+    train.precision = "fp32"  # As in the template. This model magnifies the rounding of bf16.
     return config
 
 

@@ -46,7 +46,7 @@ class Sample(NamedTuple):
     def outputs(self, compute: Callable[[Any, Batch], Any]) -> Iterator[tuple[Utterance, Any]]:
         """Each readable utterance, with its row of what `compute` makes of a model and a batch."""
         saved, plan, read = self.saved, EvaluationPlan(self.corpus.samples, 1), 0
-        rows = max(1, int(first_try_seconds() * SAMPLE_RATE / plan.buckets[0].longest))
+        rows = max(1, int(first_try_seconds(saved.task) * SAMPLE_RATE / plan.buckets[0].longest))
         layout = Layout([min(rows, len(self.corpus))], 1, [0])
         compiled = jit(lambda weights, batch: compute(saved.model(weights), batch))
         with Loader(self.corpus, plan, saved.task, layout).calls() as calls:

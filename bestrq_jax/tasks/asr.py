@@ -25,7 +25,16 @@ from bestrq_jax.models.weights import Weights
 from bestrq_jax.tasks import asr_lengths, asr_options, encoders, vocabulary
 from bestrq_jax.tasks.asr_lm import Borrowed
 from bestrq_jax.tasks.on_features import OnFeatures
-from bestrq_jax.tasks.protocol import SHARED, Batch, Corpora, Metric, OpenRun, Record, Seeds
+from bestrq_jax.tasks.protocol import (
+    RECURRENT_CPU_SECONDS,
+    SHARED,
+    Batch,
+    Corpora,
+    Metric,
+    OpenRun,
+    Record,
+    Seeds,
+)
 from bestrq_jax.tasks.recognition import Recognition
 from bestrq_jax.torch_compat.asr import ASRConverter
 from bestrq_jax.torch_compat.lm import STORED, stored_weights
@@ -48,6 +57,8 @@ class ASR(Recognition, OnFeatures):
 
     def settle(self, config: ConfigDict) -> None:
         asr_options.settle(config)
+        if config.model.encoder == "crdnn":
+            self.cpu_seconds = RECURRENT_CPU_SECONDS
         # Only weights that were learned elsewhere are worth freezing.
         self.frozen = encoders.FROZEN[config.model.freeze] if config.init_from else ()
 

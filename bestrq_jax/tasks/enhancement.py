@@ -20,7 +20,15 @@ from bestrq_jax.models.hashing import Seed
 from bestrq_jax.tasks import checks
 from bestrq_jax.tasks.augmenting import OPERATIONS, Augmenter
 from bestrq_jax.tasks.enhancement_pairs import clean_version, find_pairs, is_paired, may_hold_pairs
-from bestrq_jax.tasks.protocol import Batch, Corpora, Metric, Record, Seeds, Task
+from bestrq_jax.tasks.protocol import (
+    RECURRENT_CPU_SECONDS,
+    Batch,
+    Corpora,
+    Metric,
+    Record,
+    Seeds,
+    Task,
+)
 from bestrq_jax.torch_compat.enhancer import EnhancerConverter
 
 _MEASURES = {"stoi": quality.stoi, "si_sdr": quality.si_sdr}
@@ -33,6 +41,7 @@ class Enhancement(Task):
     splits_long_audio = evaluates_with_sounds = True
     architecture = tuple(f"model.{key}" for key in ("window_ms", "hop_ms", *_SIZES))
     best_by = "-stoi"
+    cpu_seconds = RECURRENT_CPU_SECONDS
     interface = "bestrq_jax.inference.enhancement:SpeechEnhancer"
     converter = EnhancerConverter()
 

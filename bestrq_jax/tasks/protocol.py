@@ -59,6 +59,10 @@ class OtherRun(NamedTuple):
 OpenRun = Callable[[str | Path], OtherRun]
 
 
+RECURRENT_CPU_SECONDS = 160.0
+"""An LSTM reads all its weights for each frame of a call, so it is slow on few rows."""
+
+
 class Preparation(ABC):
     """What a config names in place of a task if it trains no weights."""
 
@@ -92,6 +96,8 @@ class Task(ABC):
     """The validation score that the NewBob schedule expects to fall."""
     frozen: tuple[str, ...] = ()
     """The starts of the names of parameters that are not trained."""
+    cpu_seconds = 36.0
+    """The audio of one call on a CPU, which is fastest when a call's arrays stay near its cache."""
     interface = "bestrq_jax.inference.loading:Loaded"
     """The class that `bestrq_jax.load` returns."""
     converter: Converter | None = None

@@ -11,14 +11,14 @@ from bestrq_jax.audio.reading import SAMPLE_RATE
 from bestrq_jax.data.loader import CALLS_AHEAD, Layout, blank_batch, rows_per_device
 from bestrq_jax.data.plan import EvaluationPlan, Plan
 from bestrq_jax.errors import UserError
+from bestrq_jax.tasks.protocol import Task
 from bestrq_jax.training.devices import Devices, with_shardings
 from bestrq_jax.training.steps import REQUESTS, Steps
 from bestrq_jax.training.units import units_of
 
 
-def first_try_seconds() -> float:
-    # A GPU is best filled. A CPU is fastest when a call's arrays stay near its cache.
-    return 36.0 if jax.default_backend() == "cpu" else 800.0
+def first_try_seconds(task: Task) -> float:
+    return task.cpu_seconds if jax.default_backend() == "cpu" else 800.0
 
 
 def layout_of(plan: Plan, seconds_per_device: float, devices: Devices) -> Layout:
@@ -32,7 +32,7 @@ def fit_seconds(steps: Steps, plans: Sequence[Plan], asked: float | None) -> flo
     The compilations are those that the run needs anyway.
     """
     available = steps.devices.memory()
-    seconds = asked or first_try_seconds()
+    seconds = asked or first_try_seconds(steps.task)
     while True:
         needed, rows, samples = max(
             (_bytes(steps, plan, rows, samples), rows, samples)
