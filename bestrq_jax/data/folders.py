@@ -15,6 +15,7 @@ from bestrq_jax.console import progress
 from bestrq_jax.data.corpus import LeftOut, Listing
 from bestrq_jax.data.measuring import measure
 from bestrq_jax.data.origin import Origin
+from bestrq_jax.data.sheets import not_utf8
 from bestrq_jax.errors import UserError
 
 TEXT = pa.large_string()
@@ -152,7 +153,10 @@ def _librispeech_labels(folder: Path, names: pa.Array) -> dict[str, pa.Array]:
         path = folder / below / f"{chapter}.trans.txt"
         if not path.is_file():
             return {} if path.parent.name == chapter.partition("-")[2] else None
-        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+        try:
+            lines = path.read_text("utf-8-sig").split("\n")
+        except UnicodeDecodeError:
+            raise not_utf8(path) from None
         return {parts[0]: " ".join(parts[1:]) for line in lines if (parts := line.split())}
 
     for row, name, stem in zip(

@@ -22,7 +22,7 @@ _ALIASES = {
     "wav": (
         *("wav", "audio_filepath", "audio_path", "wav_path", "file_path", "filepath", "path"),
         *("audio", "audio_file", "wav_filename", "file_name", "filename", "file"),
-        "noisy_wav",
+        *("noisy_wav", "noisy_audio", "noisy_file", "noisy_path", "noisy_filepath", "noisy"),
     ),
     "duration": ("duration", "length", "duration_s", "duration_sec", "duration_seconds", "seconds"),
     "spk_id": ("spk_id", "speaker_id", "speaker"),
@@ -30,7 +30,7 @@ _ALIASES = {
     **{name: (name,) for name in ("start", "stop", "end", "offset")},
 }
 _SEPARATORS = ",;\t|"
-_LINES_ABOVE_HEADER = 50
+LINES_ABOVE_HEADER = 50
 # What a spreadsheet would run as a formula, or rewrite as a number, date or truth value. A plain
 # integer survives. Such a cell is written after an apostrophe, which reading takes off again.
 _NOT_TEXT = (
@@ -135,7 +135,7 @@ class _Csv:
     def _find_header(self) -> tuple[int, str, list[str]]:
         """The line with the most known names, one of them the audio's, and its separator."""
         with self._path.open(encoding="utf-8-sig") as file:
-            lines = [file.readline(2**16) for _ in range(_LINES_ABOVE_HEADER)]
+            lines = [file.readline(2**16) for _ in range(LINES_ABOVE_HEADER)]
         candidates = []
         for number, line in enumerate(lines, 1):
             for separator in _SEPARATORS:

@@ -15,7 +15,7 @@ from bestrq_jax.data.corpus import Corpus, Listing, join
 from bestrq_jax.data.folders import TEXT
 from bestrq_jax.data.labels import TRANSCRIPT, cells, labelled
 from bestrq_jax.data.origin import MANIFEST_SUFFIXES, locate, split_sources
-from bestrq_jax.data.sheets import column_names, not_utf8, read_csv
+from bestrq_jax.data.sheets import LINES_ABOVE_HEADER, column_names, not_utf8, read_csv
 from bestrq_jax.data.sheets_json import read_json
 from bestrq_jax.data.sources import load_source
 from bestrq_jax.errors import UserError
@@ -93,8 +93,8 @@ def _is_manifest(path: Path) -> bool:
             raise UserError(f"{path} is a compressed manifest. Unpack it first.")
         return True
     # Spreadsheets save tab-separated values as .txt.
-    first = next(filter(str.strip, _lines(path)), "")
-    return {"wav", TRANSCRIPT} <= set(column_names(re.split("[,;\t|]", first)))
+    rows = (re.split("[,;\t|]", line) for line in islice(_lines(path), LINES_ABOVE_HEADER))
+    return any({"wav", TRANSCRIPT} <= set(column_names(cells)) for cells in rows)
 
 
 def _is_gzipped(path: Path) -> bool:

@@ -61,6 +61,11 @@ def find_pairs(corpus: Corpus) -> Corpus:
             listed[corpus.entry[row]] = (
                 cell if is_absolute else os.path.relpath(clean, noisy.parent)
             )
+    if columns and not pairs:
+        raise UserError(
+            f'the column "{columns[0]}" of {corpus.origins[0].location} is empty. Name the clean'
+            " files there or, if the audio is clean itself, remove the column."
+        )
     text = corpus.text.drop_columns(columns)
     corpus = replace(corpus, text=text.append_column(CLEAN, pa.array(listed, pa.large_string())))
     faults = _faults(pairs)

@@ -46,6 +46,7 @@ TEXT = "THE CAT\nSAT, ON\nTHE É MAT\n"
         ("a.TXT.gz", gzip.compress(TEXT.replace("\n", "\r").encode(), mtime=0)),
         ("a.csv", 'wav,text\nx.wav,THE CAT\ny.wav,"SAT, ON"\nz.wav,\nw.wav,THE É MAT'.encode()),
         ("a.txt", "wav\twrd\nx.wav\tTHE CAT\ny.wav\tSAT, ON\nw.wav\tTHE É MAT".encode()),
+        ("a.txt", "My list\n\nwav\twrd\nx\tTHE CAT\ny\tSAT, ON\nw\tTHE É MAT".encode()),
     ],
 )
 def test_text_reads_the_same_however_it_was_saved_and_needs_no_audio(name, content, tmp_path):

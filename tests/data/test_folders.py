@@ -50,6 +50,14 @@ def test_librispeech_gives_speakers_and_transcripts(tmp_path):
     assert labels == [{"spk_id": "19", "wrd": "IT'S A START"}, {}]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_transcripts_in_another_encoding_are_refused_by_name(tmp_path, encoding):
+    write(tmp_path / "198/19-198-0001.flac")
+    (tmp_path / "198/19-198.trans.txt").write_text("19-198-0001 CAFÉ\n", encoding)
+    with pytest.raises(UserError, match=r"19-198.trans.txt is not UTF-8"):
+        load_corpus(str(tmp_path))
+
+
 def test_several_sources_keep_their_rows_apart(tmp_path):
     write(tmp_path / "calls, 2024/a.wav")
     write(tmp_path / "b.wav")

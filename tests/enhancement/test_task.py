@@ -142,6 +142,12 @@ def test_rows_without_a_matching_clean_file_are_named_and_left_out(data, tmp_pat
     assert "gone.wav does not exist" in said and "3 of 4" in said
 
 
+def test_noisy_files_are_not_taken_for_clean_if_their_partners_are_left_empty(data, tmp_path):
+    (tmp_path / "pairs.csv").write_text(f"Noisy;Clean\n{data}/noisy/0.wav;\n")
+    with pytest.raises(UserError, match=r'"Clean" of .*pairs.csv is empty'):
+        find_pairs(load_corpus(str(tmp_path / "pairs.csv")))
+
+
 def test_crops_of_a_pair_stay_aligned(data, tmp_path):
     task = Enhancement(request({"data.crop_seconds": 0.25}).config, tmp_path)
     crops = task.prepare({"train": task.admit(load_corpus(str(data / "noisy")))}, None)["train"]
