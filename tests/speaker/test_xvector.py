@@ -10,9 +10,11 @@ import pytest
 
 import bestrq_jax
 from bestrq_jax.data.classes import save_classes
+from bestrq_jax.models.layers import Initialiser
 from bestrq_jax.models.primitives import AXIS
 from bestrq_jax.models.tdnn import convolution
 from bestrq_jax.models.weights import Skeleton, weights_of
+from bestrq_jax.models.xvector import XVector
 from bestrq_jax.tasks.speaker import SpeakerID
 from bestrq_jax.training.config import read_config
 from tests.speaker.voices import TINY, voice
@@ -78,6 +80,19 @@ def test_training_ignores_padding_and_filler_rows(tmp_path):
     tight = training_step(skeleton, weights, audio[:4, :3000], samples)
     padded = training_step(skeleton, weights, audio, np.pad(samples, (0, 2)))
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), padded, tight)
+
+
+def test_bf16_keeps_what_tells_similar_utterances_apart():
+    def vectors(dtype):
+        sizes = {"channels": [32, 64], "kernels": [3, 1], "dilations": [1, 1], "size": 16}
+        model = XVector(8, **sizes, dtype=dtype, init=Initialiser(np.uint32(0)))
+        found = model(x, np.full(len(x), x.shape[1]), training=False)
+        return found - found.mean(0)
+
+    # Long stretches of one noise have nearly the same statistics.
+    x = np.random.default_rng(0).standard_normal((8, 20_000, 8), np.float32)
+    exact, rounded = (jax.jit(partial(vectors, dtype))() for dtype in (jnp.float32, jnp.bfloat16))
+    assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
 
 
 @pytest.mark.slow
