@@ -3,7 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,33 +29,37 @@ CASES = [
 ]
 
 
-def loss_and_gradient(case: Case, precision: str, platform: str) -> tuple[float, np.ndarray]:
-    """Of one call of training. Weights, masks and dropout are the same on every back end."""
-    os.environ["JAX_PLATFORMS"] = platform
-    prepare_process(training=True)
-    import jax
-
+def one_call(case: Case, precision: str, assets: Path) -> tuple[Any, Any]:
+    """A task's compiled steps, and a batch for them with padding and a filler row."""
     from bestrq_jax.data.loader import stack_rows
     from bestrq_jax.training.config import read_config
     from bestrq_jax.training.devices import Devices
     from bestrq_jax.training.steps import Steps
     from bestrq_jax.training.task_code import task_class
 
-    if case.fused:
-        # So that a rehearsal takes the kernel too, which it then interprets.
-        jax.default_backend = lambda: "gpu"
     values = {"train.precision": precision, "train.fused_attention": case.fused}
     values |= {"model.layers": 2} if case.spec.startswith("bestrq") else {}
     config = read_config(case.spec, models.settings(case.spec) | values).config
+    models.write_labels(case.spec, assets)
+    task = task_class(config.task, trust_code=False)(config, assets)
+    steps = Steps(task, config, Devices())
+    count = _SPEAKER_ROWS if case.spec.startswith("speaker_id") else _ROWS
+    drawn = updates.draw_batch(np.random.default_rng(0), case.spec, count, _SECONDS, None)
+    rows, samples = updates.loaded_rows(task, drawn)
+    return steps, steps.devices.place(stack_rows(task, rows, samples + 8000, count + 1))
+
+
+def loss_and_gradient(case: Case, precision: str, platform: str) -> tuple[float, np.ndarray]:
+    """Of one call of training. Weights, masks and dropout are the same on every back end."""
+    os.environ["JAX_PLATFORMS"] = platform
+    prepare_process(training=True)
+    import jax
+
+    if case.fused:
+        # So that a rehearsal takes the kernel too, which it then interprets.
+        jax.default_backend = lambda: "gpu"
     with tempfile.TemporaryDirectory() as folder:
-        models.write_labels(case.spec, Path(folder))
-        task = task_class(config.task, trust_code=False)(config, Path(folder))
-        steps = Steps(task, config, devices := Devices())
-        count = _SPEAKER_ROWS if case.spec.startswith("speaker_id") else _ROWS
-        drawn = updates.draw_batch(np.random.default_rng(0), case.spec, count, _SECONDS, None)
-        rows, samples = updates.loaded_rows(task, drawn)
-        # With padding and a filler row.
-        batch = devices.place(stack_rows(task, rows, samples + 8000, count + 1))
+        steps, batch = one_call(case, precision, Path(folder))
         weights, scale = steps.initial_weights(np.uint32(0)), np.float32(1)
         zeros, where = steps.zero_gradients(), np.zeros(4, np.uint32)
         gradients, sums = jax.device_get(steps.accumulate(weights, zeros, batch, scale, where))

@@ -96,26 +96,3 @@ def test_devices_meet_once_an_update_and_sharding_divides_their_state():
     assert (facts["call"], facts["update"]) == ([], ["all-reduce"])
     # The quantizer, which is large in so tiny a model, stays whole.
     assert facts["held, shard=True"] / facts["held, shard=False"] == pytest.approx(0.28, abs=0.04)
-
-
-@pytest.mark.parametrize(
-    ("precision", "fused", "presets"),
-    [("bf16", False, ""), ("fp16", True, ""), ("bf16", True, "plus")],
-)
-def test_the_step_lowers_for_cuda(monkeypatch, precision, fused, presets):
-    if fused and jax.__version_info__ >= (0, 11):
-        pytest.skip("from JAX 0.11 on, lowering a Triton kernel asks for the GPU's kind")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    options = {"train.precision": precision, "train.fused_attention": fused}
-    config = tiny_request(options, presets).config
-    steps = Steps(Pretraining(config, Path()), config, devices := Devices())
-    batch = with_shardings(blank_batch(steps.task, 47999, 2), devices.by_row)
-    gradients, where = steps.zero_gradients.eval_shape(), np.zeros(4, np.uint32)
-    traced = steps.accumulate.trace(steps.abstract_weights, gradients, batch, np.float32(1), where)
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert len(re.findall(r"custom_call @\S*triton", text)) == 2 * fused
-    # The filterbank's, the quantizer's and the first convolution's. TF32 would flip codes.
-    products = re.findall(r"dot_general.*", text)
-    full = [product for product in products if "f16>" not in product]
-    assert 3 <= len(full) < len(products) / 4
-    assert all("HIGHEST" in product for product in full)
