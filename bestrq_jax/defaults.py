@@ -37,7 +37,7 @@ def base_config() -> ConfigDict:
     train.rows_per_update = placeholder(int)  # The same in utterances. Set one of the two.
     train.seconds_per_device = placeholder(float)  # It decides memory. By default, what fits.
     train.precision = "auto"  # Or "bf16", "fp16", "fp32".
-    train.optimiser = "adamw"  # Or "adadelta", whose rho is the second of `betas`.
+    train.optimiser = "adamw"  # Or "muon", or "adadelta", whose rho is the second of `betas`.
     train.learning_rate = 1e-3  # At its peak.
     train.encoder_learning_rate = placeholder(float)  # The encoder's own rate and clipping.
     train.schedule = "constant"  # Or "noam", "linear", "newbob".

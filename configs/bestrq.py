@@ -76,8 +76,8 @@ PRESETS = {
     "plus": {
         "model.codebooks": 4,
         "model.codes": 1024,
-        "model.mask_span": 4,
         "model.positions": "rotary",
+        "train.optimiser": "muon",
     },
     "streaming": defaults.CAUSAL_FEATURES,
 }

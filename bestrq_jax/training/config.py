@@ -171,7 +171,7 @@ def _check(config: ConfigDict) -> None:
     train(checks.POSITIVE, "log_every eval_every checkpoint_every checkpoint_minutes")
     train(checks.NOT_NEGATIVE, "learning_rate encoder_learning_rate warmup_steps weight_decay")
     train(checks.SHARE, "final_share anneal_factor encoder_anneal_factor")
-    train(checks.one_of("adamw", "adadelta"), "optimiser")
+    train(checks.one_of("adamw", "muon", "adadelta"), "optimiser")
     train(checks.one_of("constant", "noam", "linear", "newbob"), "schedule")
     if (config.train.seconds_per_update is None) == (config.train.rows_per_update is None):
         raise UserError("set one of train.seconds_per_update and train.rows_per_update.")

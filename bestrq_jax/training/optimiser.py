@@ -1,5 +1,7 @@
-"""One update: AdamW or Adadelta, clipping, the loss scale, and skipping what is not finite."""
+"""One update: AdamW, Muon or Adadelta, clipping, the loss scale, and skipping what overflows."""
 
+import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +22,9 @@ ENCODER = "encoder."
 """How the names of the weights start that take the second rate."""
 
 _GROWTH_INTERVAL = 2000
+_MUON_MATRIX = re.compile(r"encoder\.(projection|conformer\.layers\.\w+\.\w+)\.kernel")
+_ADAM_SIZE = 0.2
+"""The usual root mean square of AdamW's changes. At that size, Muon shares its rate and decay."""
 
 
 class Optimiser(NamedTuple):
@@ -96,4 +101,17 @@ class Optimiser(NamedTuple):
             names = {"mu": "mu", "nu": "nu", "count": "count"}
         before = {theirs: state[ours] for ours, theirs in names.items()}
         changes, after = rule.update(gradients, optax.tree.set(rule.init(params), **before), params)
-        return changes, {name: optax.tree.get(after, names[name]) for name in ("mu", "nu")}
+        moments = {name: optax.tree.get(after, names[name]) for name in ("mu", "nu")}
+        if self.optimiser == "muon":
+            for name in filter(_MUON_MATRIX.fullmatch, params):
+                ahead = b1 * moments["mu"][name] + (1 - b1) * gradients[name]
+                changes[name] = -(_orthogonalised(ahead) + self.weight_decay * params[name])
+        return changes, moments
+
+
+def _orthogonalised(matrices: Float[Array, "*layers inputs outputs"]) -> Array:
+    """Each matrix with its singular values made about equal."""
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    rule = optax.contrib.scale_by_muon(beta=0, nesterov=False, weight_dimension_numbers=axes)
+    size = _ADAM_SIZE * math.sqrt(max(matrices.shape[-2:]))
+    return size * rule.update(matrices, rule.init(matrices))[0]

@@ -185,9 +185,11 @@ class Steps:
         # An update of filler rows alone is skipped too, but says nothing about the loss scale.
         scaled = self.scaled & (loss.weight > 0)
         params = self.skeleton.partition(weights)[0]
-        params, state, norm = self.optimiser.update(
-            params, state, gradients | reduced, divisor, loss.total, rates, scaled=scaled
-        )
+        # Muon's products need no more than TF32, unless fp32 was asked for.
+        with jax.default_matmul_precision("highest" if self.precision == "fp32" else None):
+            params, state, norm = self.optimiser.update(
+                params, state, gradients | reduced, divisor, loss.total, rates, scaled=scaled
+            )
         for name in self.skeleton.running:
             change = jnp.where(state["skipped_in_a_row"] > 0, 0, reduced[name] / loss.weight)
             params[name] = weights[name] + change

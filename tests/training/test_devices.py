@@ -57,6 +57,14 @@ def test_four_devices_agree_with_one(tmp_path, tiny_corpus, one_call, options):
     assert_same_losses(tmp_path, one_call)
 
 
+@pytest.mark.slow
+def test_muon_on_sharded_matrices_agrees_with_one_device(tmp_path, tiny_corpus):
+    options = NO_DROPOUT | {"train.optimiser": "muon"}
+    words = train_words(tmp_path / "four", tiny_corpus, options | {"train.shard": True})
+    assert "4 x cpu" in bestrq(*words, env=with_devices(4)).stderr
+    assert_same_losses(tmp_path / "four", train_tiny(tmp_path / "one", tiny_corpus, options))
+
+
 def test_the_default_batch_shrinks_until_it_fits(tmp_path, tiny_corpus, one_call, monkeypatch):
     monkeypatch.setattr(Devices, "memory", lambda self: 8 * 2**20)
     train_tiny(tmp_path, tiny_corpus, NO_DROPOUT)
