@@ -3,7 +3,8 @@
     python -m benchmarks.ablation LIBRISPEECH AN4 --workdir DIR [--arms recipe,plus] [--seeds 3]
 
 LIBRISPEECH holds train-clean-5 and test-clean, which validates. AN4 holds train.csv and valid.csv.
-With the `ctc` judge, pretraining also hears AN4's training audio, as a user's would hear their own.
+The judges learn a quarter of AN4's transcripts, and pretraining also hears its training audio, as a
+user's would hear their own.
 Each run has a core to itself. The time is that of the recipe's `--steps` updates, and an arm gets
 as many of its own as fit. Start-up is left out. The same command resumes.
 """
@@ -43,10 +44,11 @@ ARMS: dict[str, dict[str, Any]] = {
     "rotary": {"model.positions": "rotary"},
     "span": {"model.mask_span": 4},
     "share": {"model.mask_span": 4, "model.mask_share": 0.4},
+    "muon": {"train.optimiser": "muon"},
     "plus": {},
 }
 JUDGES = ("probe", "ctc")
-PROBE = ("--target=wrd", "--hours=0.5", "--updates=600", "--no-baselines")
+PROBE = ("--target=wrd", "--updates=1500", "--no-baselines")
 FINE_TUNING = {
     "data.buckets": 2,
     "augment.speed": False,
@@ -103,16 +105,17 @@ def write_quarters(args: argparse.Namespace) -> None:
 
 
 def judge(args: argparse.Namespace, name: str, run: Path, steps: int, seed: int) -> float:
+    few, valid = args.workdir / "first.csv", f"{args.an4 / 'valid.csv'},{args.workdir / 'last.csv'}"
     if name == "probe":
-        data = ("--train", args.speech / "train-clean-5", "--test", args.speech / "test-clean")
+        data = ("--train", few, "--test", valid, "--root", args.an4)
         printed = sides.bestrq("probe", run, *data, *PROBE, "--step", steps, "--seed", seed).result
         return json.loads(printed)["pretrained"]
     values = FINE_TUNING | {
         "init_from": run,
         "seed": seed,
         "data.root": args.an4,
-        "data.train": args.workdir / "first.csv",
-        "data.valid": f"{args.an4 / 'valid.csv'},{args.workdir / 'last.csv'}",
+        "data.train": few,
+        "data.valid": valid,
     }
     return train("ctc:small", Path(f"{run}-{steps}-ctc"), values)["wer"]
 
@@ -120,10 +123,9 @@ def judge(args: argparse.Namespace, name: str, run: Path, steps: int, seed: int)
 def trial(args: argparse.Namespace, arm: str, steps: int, seed: int) -> list[float]:
     """A longer trial of an arm goes on from the shorter one, as the schedule has no end."""
     run = args.workdir / f"{arm}-{seed}"
-    sources = [args.speech / "train-clean-5", *[args.an4 / "train.csv"] * ("ctc" in args.judges)]
     values = ARMS[arm] | {
         "seed": seed,
-        "data.train": ",".join(map(str, sources)),
+        "data.train": f"{args.speech / 'train-clean-5'},{args.an4 / 'train.csv'}",
         "data.valid": args.speech / "test-clean",
         "data.buckets": args.buckets,
         "train.steps": steps,
