@@ -230,6 +230,6 @@ def _scan(body: Callable[[Array, Any], tuple[Array, Any]], x: Array, stacks: Any
         return lax.scan(body, x, stacks)
     traced_once, outputs = jax.jit(body), []
     for index in range(len(leaves[0])):
-        x, output = traced_once(x, tree.unflatten(map(itemgetter(index), leaves)))
+        x, output = traced_once(x, jax.tree.unflatten(tree, map(itemgetter(index), leaves)))
         outputs.append(output)
     return x, jax.tree.map(lambda *each: jnp.stack(each), *outputs)
