@@ -252,15 +252,24 @@ def frame_samples(frame: Any) -> np.ndarray:
     return pcm_to_float(array.T if frame.format.is_planar else array.reshape(frame.samples, -1))
 
 
+def open_container(file: Any, **options: str) -> Any:
+    """FFmpeg takes a name for a URL, and follows the URLs in a playlist whatever it is called.
+
+    So it gets an open file, and no protocol with which to open another.
+    """
+    import av
+
+    # Before 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
+    older: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(file, "r", container_options=options | {"protocol_whitelist": "none"}, **older)
+
+
 @contextmanager
 def _open_ffmpeg(path: Path, file: BinaryIO) -> Iterator[_FFmpeg]:
     import av
 
-    # FFmpeg takes a name for a URL, and follows the URLs in a playlist whatever it is called.
-    # So it gets an open file, and no protocol with which to open another.
-    options = {"protocol_whitelist": "none"}
     try:
-        container = av.open(file, "r", container_options=options, metadata_errors="ignore")
+        container = open_container(file)
     except (av.FFmpegError, OSError):
         raise BadAudio(path, "is not audio, or its header is damaged") from None
     with container:

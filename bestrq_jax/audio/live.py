@@ -7,18 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bestrq_jax.audio.decoders import frame_samples
+from bestrq_jax.audio.decoders import frame_samples, open_container
 from bestrq_jax.audio.reading import to_mono
 from bestrq_jax.errors import UserError
 
 _READ_BYTES = 4096
-# FFmpeg would otherwise listen for seconds before its first frame. It may open nothing else.
-_OPTIONS = {
-    "protocol_whitelist": "none",
-    "probesize": "32",
-    "analyzeduration": "1",
-    "max_probe_packets": "1",
-}
+# FFmpeg would otherwise listen for seconds before its first frame.
+_OPTIONS = {"probesize": "32", "analyzeduration": "1", "max_probe_packets": "1"}
 
 
 class Live(NamedTuple):
@@ -64,9 +59,7 @@ def _frames(pipe: BufferedReader) -> Iterator[tuple[np.ndarray, int]]:
     import av
 
     try:
-        with av.open(
-            _Arrivals(pipe), "r", container_options=_OPTIONS, metadata_errors="ignore"
-        ) as container:
+        with open_container(_Arrivals(pipe), **_OPTIONS) as container:
             for stream in container.streams.audio[:1]:
                 yield from ((frame_samples(f), f.sample_rate) for f in container.decode(stream))
     except av.FFmpegError as error:

@@ -238,3 +238,15 @@ def test_an_array_gives_what_its_file_gives(tmp_path):
 def test_an_unclear_array_is_refused(array, rate, message):
     with pytest.raises(UserError, match=message):
         to_model_audio(array, rate)
+
+
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    path = tmp_path / "old.mka"
+    with av.open(path, "w") as container:
+        stream = container.add_stream("pcm_s16le", 16000, layout="mono")
+        container.metadata["title"] = stream.metadata["title"] = "Caf?"
+        frame = av.AudioFrame.from_ndarray(np.full((1, 1600), 8192, np.int16), layout="mono")
+        frame.sample_rate = 16000
+        container.mux([*stream.encode(frame), *stream.encode()])
+    path.write_bytes(path.read_bytes().replace(b"Caf?", "Café".encode("latin-1")))
+    np.testing.assert_array_equal(read_audio(path), np.full(1600, 0.25))
