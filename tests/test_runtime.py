@@ -1,4 +1,4 @@
-"""What commands set for their whole process."""
+"""Settings of the allocator and of XLA, each in a process of its own."""
 
 import subprocess
 import sys
@@ -25,3 +25,16 @@ def test_training_asks_for_huge_pages_unless_addresses_are_rationed(limit, expec
         pytest.skip("this system has no transparent huge pages")
     flags = subprocess.check_output([sys.executable, "-c", _FLAGS_OF_A_BLOCK, str(limit)]).split()
     assert b"wr" in flags and (b"hg" in flags) == expected
+
+
+def test_transforms_that_run_at_once_all_end():
+    code = (
+        "import os; os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])\n"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "import jax.numpy as jnp\n"
+        "from bestrq_jax.models.primitives import jit\n"
+        "peak = jit(lambda x: sum(abs(jnp.fft.rfft(x + n)).max() for n in range(4)))\n"
+        "each = lambda _: float(peak(jnp.ones((800, 400))))\n"
+        "print({round(found) for found in ThreadPoolExecutor(4).map(each, range(200))})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"{4000}\n"

@@ -19,7 +19,12 @@ AXIS = "data"
 """The name of the axis along which training spreads a batch over devices."""
 
 # XLA leaves half of an AVX-512 register unused unless told. Other back ends ignore this.
-jit = partial(jax.jit, compiler_options={"xla_cpu_prefer_vector_width": 512})
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ >= (0, 11):
+    # An FFT there waits for the thread pool that it runs in, so a few at once hang for good.
+    # Products and fused loops keep their threads.
+    _OPTIONS["xla_cpu_multi_thread_eigen"] = False
+jit = partial(jax.jit, compiler_options=_OPTIONS)
 """`jax.jit`, for the outermost function that runs a model."""
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from bestrq_jax.audio.features import Filterbank
@@ -13,6 +12,7 @@ from bestrq_jax.audio.normalisation import Normaliser, Statistics, gather_statis
 from bestrq_jax.audio.reading import SAMPLE_RATE, BadAudio
 from bestrq_jax.data.corpus import Corpus
 from bestrq_jax.errors import UserError
+from bestrq_jax.models.primitives import jit
 
 _FILE = "feature_statistics.json"
 _SAMPLE_SECONDS = 3600
@@ -34,7 +34,7 @@ def install(assets: Path, normaliser: Normaliser) -> None:
 def _features(corpus: Corpus, filterbank: Filterbank, channel: int | None) -> Iterator[np.ndarray]:
     """The causal features of a fixed sample of about an hour, in blocks of one shape."""
     rows = min(len(corpus), int(_SAMPLE_SECONDS * SAMPLE_RATE / corpus.samples.mean()) + 1)
-    decibels = jax.jit(replace(filterbank, fixed_floor=True).decibels)
+    decibels = jit(replace(filterbank, fixed_floor=True).decibels)
     hop, window = filterbank.hop, filterbank.window
     span = (_BLOCK_FRAMES - 1) * hop + window
     errors = []
