@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import soundfile
 
 import bestrq_jax.data
 from bestrq_jax.data import measuring, probing
@@ -17,7 +18,9 @@ def test_audio_is_found_in_any_case_and_in_a_stable_order(tmp_path):
     (tmp_path / "sub/loop").symlink_to(tmp_path)
     corpus = load_corpus(str(tmp_path))
     assert [row.id for row in corpus] == list("abcde")
-    assert corpus.samples.tolist() == [16000] * 5
+    # Some versions of FFmpeg's encoder declare a part of their padding as audio.
+    declared = soundfile.info(tmp_path / "d.mp3").frames
+    assert corpus.samples.tolist() == [16000, 16000, 16000, declared, 16000]
     assert corpus.left_out == []
 
 
