@@ -92,8 +92,9 @@ def _is_manifest(path: Path) -> bool:
         if _is_gzipped(path):
             raise UserError(f"{path} is a compressed manifest. Unpack it first.")
         return True
-    # Spreadsheets save tab-separated values as .txt.
-    rows = (re.split("[,;\t|]", line) for line in islice(_lines(path), LINES_ABOVE_HEADER))
+    # Spreadsheets save tab-separated values as .txt. Below the top, commas may be a sentence's.
+    lines = list(filter(str.strip, islice(_lines(path), LINES_ABOVE_HEADER)))
+    rows = (re.split("\t" if number else "[,;\t|]", line) for number, line in enumerate(lines))
     return any({"wav", TRANSCRIPT} <= set(column_names(cells)) for cells in rows)
 
 

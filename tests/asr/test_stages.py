@@ -38,6 +38,12 @@ pytestmark = pytest.mark.slow
 TEXT = "THE CAT\nSAT, ON\nTHE É MAT\n"
 
 
+def test_a_sentence_that_lists_column_names_is_no_header(tmp_path):
+    lines = ["It takes many things", "such as images, audio, text, and video"]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert list(read_sentences(str(tmp_path / "a.txt"))) == lines
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
