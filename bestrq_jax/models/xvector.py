@@ -47,6 +47,7 @@ class XVector(nnx.Module):
     ) -> Float[Array, "batch size"]:
         norm = None
         for layer in self.layers:
+            # The first layer, which has no norm below it, is narrow enough to keep in fp32.
             x, moments = layer(x, frames, norm, self.dtype if norm else jnp.float32)
             norm = scale, shift = layer.norm.affine(moments if training else None)
         variance = jnp.square(scale) * moments.squares / jnp.maximum(moments.frames - 1, 1)
